@@ -1,0 +1,1 @@
+"""Fast, trustworthy mixed precision for custom PyTorch code."""
