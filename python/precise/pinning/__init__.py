@@ -1,0 +1,146 @@
+"""Parameters and buffers that keep their dtype when their model is cast."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TypeVar
+
+import torch
+from torch.nn import Module
+
+from ._guard import check_can_pin, convert, get_pins, own_tensors, set_pins
+from ._select import Selector, Slot, find_slots, select
+
+__all__ = ["check_pins", "pin", "pinned", "unpin"]
+
+_M = TypeVar("_M", bound=Module)
+
+
+def pin(module: _M, *selectors: Selector, dtype: torch.dtype | None = None) -> _M:
+    """Make parameters and buffers keep their dtype and bits through every cast of the model.
+
+    Device moves still apply. The tensors, ``type(module)`` and the ``state_dict`` keys stay as
+    they are, and the pins travel with copies and pickles of the module.
+
+    Args:
+        module: Your own module, once the tensors are registered, or any model.
+        *selectors: Glob patterns over qualified names, in which ``*`` also matches dots, or module
+            classes, which select all that is in and under their instances. With none, everything.
+            Every owner of a tied tensor within ``module`` is pinned.
+        dtype: Convert to this floating dtype first. Complex tensors get its complex counterpart;
+            integer tensors are pinned as they are.
+
+    Returns:
+        ``module``.
+
+    Raises:
+        ValueError: If a selector matches nothing or, without ``dtype``, if a tensor has 16 bits or
+            fewer or has lost an earlier pin. Nothing is pinned or converted then.
+
+    Example:
+        >>> model = precise.pin(model, "*inv_freq", torch.nn.LayerNorm).to(torch.bfloat16)
+    """
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+        raise TypeError(f"pin: dtype must be a floating torch.dtype or None, got {dtype!r}")
+    slots = [slot for slot in find_slots("pin", module) if slot.tensor is not None]
+    slots = select("pin", module, selectors or ("*",), slots, "parameter or buffer")
+    targets = [(slot, _target_dtype(slot, dtype)) for slot in slots]
+    for slot in slots:
+        check_can_pin(slot.owner)
+
+    changes = [(s.tensor, d) for s, d in targets if s.tensor is not None and s.tensor.dtype != d]
+    if changes:
+        _release(slots)
+        convert(module, changes)
+    for slot, target in targets:
+        set_pins(slot.owner, {**get_pins(slot.owner), slot.attribute: target})
+    return module
+
+
+def unpin(module: _M, *selectors: Selector) -> _M:
+    """Let pinned tensors follow casts again, from the next one on, and return ``module``.
+
+    Selectors are as for :func:`pin`; with none, every pin under ``module`` goes.
+
+    Raises:
+        ValueError: If a selector matches no pinned tensor. Nothing is unpinned then.
+    """
+    _release(select("unpin", module, selectors, _pinned_slots("unpin", module), "pinned tensor"))
+    return module
+
+
+def pinned(module: Module) -> dict[str, torch.dtype]:
+    """The dtype that each pinned tensor under ``module`` should have, by qualified name.
+
+    As in a ``state_dict``, a tied tensor appears under each of its names.
+    """
+    return {s.name: get_pins(s.owner)[s.attribute] for s in _pinned_slots("pinned", module)}
+
+
+def check_pins(module: Module) -> None:
+    """Check that every pinned tensor under ``module`` still has its dtype.
+
+    A pin cannot stop code that writes ``tensor.data`` or the module's private tables, as the
+    mixed-precision settings of FSDP and accelerate do. Call this once such code has run.
+
+    Raises:
+        RuntimeError: Naming each tensor that has changed its dtype or has left its module.
+    """
+    lost = [
+        f"\n  {name}: pinned to {dtype}, now {found or 'no parameter or buffer of its module'}"
+        for name, (dtype, found) in _lost_pins(module).items()
+    ]
+    if lost:
+        raise RuntimeError(
+            f"check_pins: {type(module).__name__} has lost pins:{''.join(lost)}\n"
+            "Something bypassed Module.to, such as a write to .data, FSDP's param_dtype or "
+            "buffer_dtype, accelerate's dtype=, or a parametrization. Turn that off for these "
+            "tensors and load them again: converting back does not restore their bits."
+        )
+
+
+def _lost_pins(module: Module) -> dict[str, tuple[torch.dtype, torch.dtype | None]]:
+    """``{name: (pinned dtype, present dtype)}`` of each broken pin; ``None`` if its tensor left."""
+    lost: dict[str, tuple[torch.dtype, torch.dtype | None]] = {}
+    for name, owner, attribute, tensor in _pinned_slots("check_pins", module):
+        dtype = get_pins(owner)[attribute]
+        if tensor is None:
+            if attribute not in own_tensors(owner):
+                lost[name] = (dtype, None)
+        elif tensor.dtype != dtype:
+            lost[name] = (dtype, tensor.dtype)
+    return lost
+
+
+def _pinned_slots(caller: str, module: Module) -> list[Slot]:
+    return [slot for slot in find_slots(caller, module) if slot.attribute in get_pins(slot.owner)]
+
+
+def _release(slots: Iterable[Slot]) -> None:
+    for slot in slots:
+        pins = get_pins(slot.owner)
+        set_pins(slot.owner, {name: pins[name] for name in pins if name != slot.attribute})
+
+
+def _target_dtype(slot: Slot, requested: torch.dtype | None) -> torch.dtype:
+    assert slot.tensor is not None
+    found = slot.tensor.dtype
+    if not (found.is_floating_point or found.is_complex):
+        return found
+    if requested is not None:
+        if not found.is_complex:
+            return requested
+        return torch.complex128 if requested == torch.float64 else torch.complex64
+    earlier = get_pins(slot.owner).get(slot.attribute)
+    if earlier not in (None, found):
+        raise ValueError(
+            f"pin: {slot.name} was pinned to {earlier} but is now {found}; pass dtype= to say "
+            "which it should be, then load its values again"
+        )
+    if earlier is None and torch.finfo(found).bits <= 16:
+        raise ValueError(
+            f"pin: {slot.name} is already {found}, and a pin cannot bring its bits back. Pin it "
+            "before the model is cast (load the model in float32), or pass dtype= to accept the "
+            "values as they are"
+        )
+    return found
