@@ -1,0 +1,210 @@
+"""Pins under DDP and FSDP, on two gloo ranks that talk over loopback.
+
+Starting the ranks costs more than all the scenarios, so one launch runs them all (this file is its
+own worker script) and each test reads one outcome.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import traceback
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import precise
+
+RANKS = 2
+BF16, F64 = torch.bfloat16, torch.float64
+
+
+class Scale(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.arange(1, 5, dtype=F64) / 7)
+        self.register_buffer("table", torch.arange(1, 5, dtype=F64) / 3)
+        precise.pin(self)
+
+    def forward(self, x):
+        return (x.double() * self.gain + self.table).to(x.dtype)
+
+
+def make_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(4, 4), Scale())
+
+
+def batch(rank):
+    return torch.randn(3, 4, generator=torch.Generator().manual_seed(rank)).to(BF16)
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def step_and_compare(model, scale):
+    """The gradient of a sum by the gain is the sum of Scale's inputs: exact in float64."""
+    linear = make_model()[0].to(BF16)
+    expected = sum(linear(batch(rank)).double().sum(0) for rank in range(RANKS)) / RANKS
+    model(batch(dist.get_rank())).sum().backward()
+    gain, grad = (getattr(t, "full_tensor", t.clone)() for t in (scale.gain, scale.gain.grad))
+    assert_same(grad, expected)
+    assert_same(gain, Scale().gain)
+    assert_same(scale.table, Scale().table)
+    precise.check_pins(model)
+
+
+def shard(model, **root_options):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (RANKS,))
+    fully_shard(model[1], mesh=mesh, reshard_after_forward=False)
+    return fully_shard(model, mesh=mesh, **root_options)
+
+
+def ddp():
+    model = make_model().to(BF16)
+    model[1].table += dist.get_rank()  # DDP broadcasts rank 0's.
+    step_and_compare(nn.parallel.DistributedDataParallel(model), model[1])
+
+
+def fsdp2_cast_then_shard():
+    model = shard(make_model().to(BF16))
+    step_and_compare(model, model[1])
+
+
+def fsdp2_shard_then_cast():
+    model = shard(make_model()).to(BF16)
+    step_and_compare(model, model[1])
+
+
+def fsdp2_cast_while_unsharded():
+    model = shard(make_model())
+    model[1].unshard()
+    assert_same(model.to(BF16)[1].gain.full_tensor(), Scale().gain)
+
+
+def fsdp2_pin_after_sharding():
+    model = shard(make_model())
+    precise.pin(model, "0.*", dtype=F64).to(BF16)
+    x = batch(0).double()
+    assert_same(model(x), make_model().double()(x))
+
+
+def fsdp2_from_meta():
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+
+    with torch.device("meta"):
+        model = make_model()
+    shard(model).to(BF16).to_empty(device="cpu")
+    state = make_model().to(BF16).state_dict()
+    set_model_state_dict(model, state, options=StateDictOptions(full_state_dict=True))
+    step_and_compare(model, model[1])
+
+
+def fsdp2_param_dtype_is_detected_during_forward():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    policy = MixedPrecisionPolicy(param_dtype=BF16)
+    scale = fully_shard(Scale(), mesh=init_device_mesh("cpu", (RANKS,)), mp_policy=policy)
+    precise.check_pins(scale)
+    scale.register_forward_pre_hook(lambda module, args: precise.check_pins(module))
+    with pytest.raises(RuntimeError, match=r"gain: pinned to torch\.float64, now torch\.bfloat16"):
+        scale(batch(0))
+
+
+def fsdp2_param_dtype_is_avoided_by_a_separate_group():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    model = shard(make_model(), mp_policy=MixedPrecisionPolicy(param_dtype=BF16))
+    model[1].register_forward_pre_hook(lambda module, args: precise.check_pins(module))
+    step_and_compare(model, model[1])
+
+
+def fsdp1(**precision):
+    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+
+    model = make_model()
+    wrapped = FullyShardedDataParallel(
+        model,
+        device_id=torch.device("cpu"),
+        mixed_precision=MixedPrecision(param_dtype=BF16, **precision),
+        ignored_states=[model[1].gain],
+    )
+    wrapped(batch(0))
+    return wrapped
+
+
+def fsdp1_buffer_dtype_is_detected():
+    with pytest.raises(RuntimeError, match=r"table: pinned to torch\.float64, now torch\.bfloat16"):
+        precise.check_pins(fsdp1(buffer_dtype=BF16))
+
+
+def fsdp1_without_buffer_dtype():
+    scale = fsdp1().module[1]
+    assert_same(scale.state_dict(), Scale().state_dict())
+
+
+SCENARIOS = [
+    ddp,
+    fsdp2_cast_then_shard,
+    fsdp2_shard_then_cast,
+    fsdp2_cast_while_unsharded,
+    fsdp2_pin_after_sharding,
+    fsdp2_from_meta,
+    fsdp2_param_dtype_is_detected_during_forward,
+    fsdp2_param_dtype_is_avoided_by_a_separate_group,
+    fsdp1_buffer_dtype_is_detected,
+    fsdp1_without_buffer_dtype,
+]
+
+
+def work(rank, folder):
+    store = dist.FileStore(str(folder / "store"), RANKS)
+    timeout = timedelta(minutes=10)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
+    outcomes = {}
+    for scenario in SCENARIOS:
+        try:
+            scenario()
+            outcomes[scenario.__name__] = "passed"
+        except (Exception, pytest.fail.Exception):
+            outcomes[scenario.__name__] = traceback.format_exc()
+    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    if not (dist.is_available() and dist.is_gloo_available()):
+        pytest.skip("needs the gloo backend")
+    folder = tmp_path_factory.mktemp("ranks")
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    ranks = [
+        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=env)
+        for rank in range(RANKS)
+    ]
+    try:
+        assert [rank.wait(timeout=1200) for rank in ranks] == [0] * RANKS
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+
+
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+def test_on_two_ranks(outcomes, name):
+    for outcome in outcomes:
+        assert outcome[name] == "passed", outcome[name]
+
+
+if __name__ == "__main__":
+    work(int(sys.argv[1]), Path(sys.argv[2]))
