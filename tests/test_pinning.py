@@ -179,6 +179,18 @@ class TestCasts:
             precise.pin(net, *PINS, dtype=F32).to("meta", dtype)
         assert (net.left.gain.is_meta, net.left.gain.dtype) == (True, F32)
 
+    def test_a_failed_conversion_keeps_the_earlier_pin(self):
+        class NoConversions(TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                if func is torch.Tensor.to:
+                    raise RuntimeError("out of memory")
+                return func(*args, **(kwargs or {}))
+
+        net = Net()
+        with NoConversions(), pytest.raises(RuntimeError, match="out of memory"):
+            precise.pin(net, "*table", dtype=F32)
+        assert_intact(net.half())
+
     def test_other_errors_pass_through(self):
         with pytest.raises(NotImplementedError, match="to_empty"):
             Net().to("meta").to("cpu")
@@ -514,7 +526,7 @@ class TestTorchTools:
         assert torch.equal(program.module()(x), net(x))
         assert_intact(net.half())
 
-    @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+    @pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
     def test_torchscript(self):
         net, x = Net(), torch.ones(4)
         assert torch.equal(torch.jit.script(net)(x), net(x))

@@ -50,8 +50,13 @@ def pin(module: _M, *selectors: Selector, dtype: torch.dtype | None = None) -> _
 
     changes = [(s.tensor, d) for s, d in targets if s.tensor is not None and s.tensor.dtype != d]
     if changes:
+        earlier = [(slot.owner, get_pins(slot.owner)) for slot in slots]
         _release(slots)
-        convert(module, changes)
+        try:
+            convert(module, changes)
+        finally:  # It can fail, as on a device without float64.
+            for owner, pins in earlier:
+                set_pins(owner, pins)
     for slot, target in targets:
         set_pins(slot.owner, {**get_pins(slot.owner), slot.attribute: target})
     return module
