@@ -1,5 +1,6 @@
 """Fast, trustworthy mixed precision for custom PyTorch code."""
 
+from .amp import autocast, autocast_function
 from .pinning import check_pins, pin, pinned, unpin
 
-__all__ = ["check_pins", "pin", "pinned", "unpin"]
+__all__ = ["autocast", "autocast_function", "check_pins", "pin", "pinned", "unpin"]

@@ -1,0 +1,280 @@
+"""`autocast_function`: an autocast policy for a `torch.autograd.Function`.
+
+Note [The twin]
+Casts must come before `Function.apply`, where autograd records them, so a decorated class gets an
+`apply` of its own. But torch.compile never calls the `apply` of a class whose metaclass is exactly
+that of `Function`: it goes straight to `forward`, and would skip the casts. So the decorated class
+gets a trivial metaclass, which makes its `apply` ordinary Python to the compiler, and that `apply`
+ends in a *twin*: a plain Function with the same name and methods, which autograd, torch.func and
+the compiler all handle in their usual way. Only the twin's methods are wrapped; the user's stay as
+written, so subclasses can call them.
+"""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar, overload
+
+import torch
+from torch import Tensor
+from torch.autograd import Function
+
+from ._compile import call_while_compiling
+from ._nested import map_tensors, tensors_in
+from ._region import device_types
+
+_Rule = torch.dtype | Literal["autocast", "widest"] | None
+_Policy = _Rule | Mapping[str, _Rule]
+_State = tuple[str, bool, torch.dtype]  # Device type, whether autocast is on, its dtype.
+_F = TypeVar("_F", bound=type[Function])
+
+
+@overload
+def autocast_function(cast_inputs: _F) -> _F: ...
+@overload
+def autocast_function(cast_inputs: _Policy = None) -> Callable[[_F], _F]: ...
+def autocast_function(cast_inputs: Any = None) -> Any:
+    """Class decorator that makes a `torch.autograd.Function` follow autocast.
+
+    It replaces `torch.amp.custom_fwd` and `custom_bwd`. Inputs are cast before `apply`, where
+    autograd records it, so they keep `requires_grad`, their gradients come back in their own
+    dtypes, and higher derivatives are right. A floating tensor is cast when autocast is on for
+    its own device, unless it is float64. Subclasses inherit the policy.
+
+    Args:
+        cast_inputs: A floating dtype; `"autocast"` for the region's dtype; `"widest"` for the
+            widest dtype among the tensors that autocast may cast; or a dict of these by argument
+            name, which leaves the other arguments alone. With any of them, forward and backward
+            run with autocast off. With None nothing is cast, and backward runs under the
+            autocast state and dtype that forward had.
+
+    Example:
+        >>> @precise.autocast_function(cast_inputs=torch.float32)
+        ... class Square(torch.autograd.Function):
+        ...     @staticmethod
+        ...     def forward(ctx, x):
+        ...         ctx.save_for_backward(x)
+        ...         return x * x
+        ...
+        ...     @staticmethod
+        ...     def backward(ctx, grad):
+        ...         return 2 * ctx.saved_tensors[0] * grad
+    """
+    if isinstance(cast_inputs, type) and issubclass(cast_inputs, Function):
+        return _decorate(cast_inputs, policy=None)
+    by_name = isinstance(cast_inputs, Mapping)
+    for rule in cast_inputs.values() if by_name else [cast_inputs]:
+        is_floating = isinstance(rule, torch.dtype) and rule.is_floating_point
+        if not is_floating and rule not in (None, "autocast", "widest"):
+            raise ValueError(
+                'autocast_function: cast_inputs must be a floating dtype, "autocast", "widest", '
+                f"None, or a dict of these by argument name, got {rule!r}"
+            )
+    return functools.partial(_decorate, policy=dict(cast_inputs) if by_name else cast_inputs)
+
+
+def _decorate(cls: Any, policy: _Policy) -> Any:
+    if not (isinstance(cls, type) and issubclass(cls, Function)) or cls is Function:
+        raise TypeError(
+            "autocast_function decorates a subclass of torch.autograd.Function (the class, not "
+            f"its methods), got {cls!r}"
+        )
+    _Plan(cls, policy).check()
+    if not issubclass(cls, _AutocastFunction):
+        # Last among the bases, so that a user's own `apply` reaches ours through super().
+        cls.__bases__ = (*(b for b in cls.__bases__ if b is not Function), _AutocastFunction)
+    cls._cast_inputs = policy
+    _prepare(cls)
+    return cls
+
+
+def _prepare(cls: Any) -> None:
+    """Give `cls` and its subclasses their plans and twins. See Note [The twin]."""
+    if type(cls) is type(Function):
+        cls.__class__ = _TracedThrough  # type: ignore[method-assign]
+    cls._plan = _Plan(cls, cls._cast_inputs)
+    cls._twin = _make_twin(cls)
+    for subclass in cls.__subclasses__():
+        _prepare(subclass)
+
+
+class _TracedThrough(type(Function)):  # type: ignore[misc]
+    """See Note [The twin]."""
+
+
+class _AutocastFunction(Function):
+    _cast_inputs: ClassVar[_Policy]
+    _plan: ClassVar["_Plan"]
+    _twin: ClassVar[type[Function]]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        _prepare(cls)
+
+    @classmethod
+    def apply(cls, *args: Any, **kwargs: Any) -> Any:
+        plan = cls._plan
+        plan.check()
+        args, kwargs = plan.bind(args, kwargs)
+        plan.warn_of_lost_gradients(args, kwargs)
+
+        tensors = tensors_in((args, kwargs))
+        active = [kind for kind in device_types(tensors) if torch.is_autocast_enabled(kind)]
+        if plan.policy is None or not active:
+            return cls._twin.apply(*args, **kwargs)
+
+        dtypes = [t.dtype for t in tensors if _is_eligible(t, active)]
+        widest = dtypes[0] if dtypes and all(d == dtypes[0] for d in dtypes) else torch.float32
+        args = tuple(
+            _cast(value, plan.rule(plan.name_at(i)), active, widest) for i, value in enumerate(args)
+        )
+        kwargs = {k: _cast(value, plan.rule(k), active, widest) for k, value in kwargs.items()}
+        off = [(kind, False, torch.get_autocast_dtype(kind)) for kind in active]
+        return _call_under(off, lambda: cls._twin.apply(*args, **kwargs))
+
+
+class _Plan:
+    """A policy, matched to the signature of one `forward`.
+
+    `inspect` is consulted once, here: binding with it is slow, and not every release of
+    torch.compile can trace it.
+    """
+
+    def __init__(self, cls: type[Function], policy: _Policy) -> None:
+        self.owner = cls.__name__
+        self.policy = policy
+        self.takes_ctx = not _overrides(cls, "setup_context")
+        parameters = list(inspect.signature(cls.forward).parameters.values())
+        if self.takes_ctx and parameters and parameters[0].kind != parameters[0].VAR_POSITIONAL:
+            del parameters[0]
+        self.names = [p.name for p in parameters]
+        self.positional = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self.rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), "?")
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.unknown = [n for n in policy if n not in self.names] if type(policy) is dict else []
+
+    def check(self) -> None:
+        # Put off until `apply` for a subclass, which may be about to get a policy of its own.
+        if self.unknown:
+            raise ValueError(
+                f"autocast_function: cast_inputs names {self.unknown}, but the arguments of "
+                f"{self.owner}.forward are {self.names}"
+            )
+
+    def name_at(self, index: int) -> str:
+        return self.positional[index] if index < len(self.positional) else self.rest
+
+    def rule(self, name: str) -> _Rule:
+        return self.policy.get(name) if isinstance(self.policy, Mapping) else self.policy
+
+    def bind(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Move keyword arguments to their positions, where autograd looks for inputs."""
+        kwargs = dict(kwargs)
+        for name in self.positional[: len(args)]:
+            if name in kwargs:
+                raise TypeError(f"{self.owner}.apply() got two values for the argument '{name}'")
+        for name in self.positional[len(args) :]:
+            # With `ctx`, backward returns one gradient per argument given: add no trailing ones.
+            if self.takes_ctx and not any(key in self.positional for key in kwargs):
+                break
+            if name in kwargs:
+                args = (*args, kwargs.pop(name))
+            elif name in self.defaults:
+                args = (*args, self.defaults[name])
+            else:
+                raise TypeError(f"{self.owner}.apply() is missing the argument '{name}'")
+        return args, kwargs
+
+    def warn_of_lost_gradients(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not torch.is_grad_enabled():
+            return
+        unseen = [(self.name_at(i), v) for i, v in enumerate(args) if not isinstance(v, Tensor)]
+        for name, value in [*unseen, *kwargs.items()]:
+            if any(tensor.requires_grad for tensor in tensors_in(value)):
+                _warn_of_lost_gradient(self.owner, name)
+
+
+@call_while_compiling
+def _warn_of_lost_gradient(owner: str, name: str) -> None:
+    warnings.warn(
+        f"{owner}.apply: a tensor in the argument '{name}' requires grad but will get no gradient. "
+        "Autograd sees only tensors that are positional arguments themselves, not those in a "
+        "container or a keyword-only argument. Pass it on its own, or detach it.",
+        stacklevel=4,
+    )
+
+
+def _is_eligible(tensor: Tensor, active: list[str]) -> bool:
+    return (
+        tensor.is_floating_point()
+        and tensor.dtype != torch.float64
+        and tensor.device.type in active
+    )
+
+
+def _cast(value: Any, rule: _Rule, active: list[str], widest: torch.dtype) -> Any:
+    def cast(tensor: Tensor) -> Tensor:
+        if rule is None or not _is_eligible(tensor, active):
+            return tensor
+        if isinstance(rule, torch.dtype):
+            return tensor.to(rule)
+        if rule == "widest":
+            return tensor.to(widest)
+        return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+    return map_tensors(cast, value)
+
+
+def _states(arguments: Any) -> tuple[_State, ...]:
+    return tuple(
+        (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+        for kind in device_types(tensors_in(arguments))
+    )
+
+
+def _call_under(states: Sequence[_State], fn: Callable[[], Any]) -> Any:
+    if not states:
+        return fn()
+    kind, enabled, dtype = states[0]
+    with torch.autocast(kind, dtype=dtype, enabled=enabled):
+        return _call_under(states[1:], fn)
+
+
+def _overrides(cls: type[Function], name: str) -> bool:
+    return getattr(cls, name) is not getattr(Function, name)
+
+
+def _make_twin(cls: type[Function]) -> type[Function]:
+    """A plain Function like `cls`, whose backward runs under its forward's autocast state."""
+    # Whatever torch may look up: `jvp`, `vmap`, `generate_vmap_rule`, ONNX's `symbolic`...
+    members: dict[str, Any] = {}
+    for base in reversed(cls.__mro__):
+        if base not in _AutocastFunction.__mro__:
+            members.update({k: v for k, v in vars(base).items() if not k.startswith("_")})
+    members.pop("apply", None)
+
+    user_forward, user_setup_context = cls.forward, cls.setup_context
+    backward_name = "vjp" if _overrides(cls, "vjp") else "backward"
+    user_backward = getattr(cls, backward_name)
+
+    @functools.wraps(user_forward)
+    def forward(ctx: Any, *args: Any, **kwargs: Any) -> Any:
+        ctx._autocast_states = _states((args, kwargs))
+        return user_forward(ctx, *args, **kwargs)
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> Any:
+        ctx._autocast_states = _states(inputs)
+        return user_setup_context(ctx, inputs, output)
+
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return _call_under(ctx._autocast_states, lambda: user_backward(ctx, *grads))
+
+    if _overrides(cls, "setup_context"):
+        members["setup_context"] = staticmethod(setup_context)
+    else:
+        members["forward"] = staticmethod(forward)
+    members[backward_name] = staticmethod(backward)
+    return type(cls.__name__, (Function,), {**members, "__module__": cls.__module__})
