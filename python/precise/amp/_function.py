@@ -84,7 +84,7 @@ def _decorate(cls: Any, policy: _Policy) -> Any:
     if not issubclass(cls, _AutocastFunction):
         # Last among the bases, so that a user's own `apply` reaches ours through super().
         cls.__bases__ = (*(b for b in cls.__bases__ if b is not Function), _AutocastFunction)
-    cls._cast_inputs = policy
+    cls._cast_inputs = policy  # type: ignore[attr-defined]
     _prepare(cls)
     return cls
 

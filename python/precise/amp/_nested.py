@@ -39,7 +39,7 @@ def map_tensors(fn: Callable[[Tensor], Tensor], value: Any) -> Any:
     kind: Any = type(value)
     if isinstance(value, (list, tuple)):
         items = list(after.values())
-        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+        return kind(*items) if hasattr(value, "_fields") else kind(items)
     if isinstance(value, Mapping) and (kind is dict or not isinstance(value, MutableMapping)):
         return kind(after)
     result = copy.copy(value)  # Keeps a defaultdict's factory and a subclass's attributes.

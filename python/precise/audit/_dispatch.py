@@ -1,0 +1,84 @@
+"""Op calls as the dispatcher sees them. The audit's only use of torch's private dispatch API."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ..amp._nested import tensors_in
+
+
+class Call:
+    """One call of one op, below autocast and autograd."""
+
+    def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        self.operands = tensors_in((args, kwargs))
+        self.namespace: str = op.namespace
+        schema = getattr(op, "_schema", None)  # Higher-order ops have none.
+        self.name: str = schema.name.partition("::")[2] if schema else op.name()
+        declared = schema.arguments if schema else []
+        given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+        self.arguments: dict[str, Any] = {
+            a.name: given.get(a.name, a.default_value) for a in declared
+        }
+        aliased = [a for a in declared if a.alias_info is not None]
+        self.written = tensors_in([given.get(a.name) for a in aliased if a.alias_info.is_write])
+        tags = getattr(op, "tags", ())
+        self.is_view = torch.Tag.inplace_view in tags or (bool(aliased) and not self.written)
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+
+    def run(self) -> Any:
+        return self.op(*self.args, **self.kwargs)
+
+    def results(self, returned: Any) -> list[Tensor]:
+        """The tensors that the call gave values to."""
+        return self.written or tensors_in(returned)
+
+    @property
+    def is_cast(self) -> bool:
+        return (self.namespace, self.name) in {("aten", "_to_copy"), ("precise", "cast")}
+
+    def __str__(self) -> str:
+        return f"{self.namespace}.{self.name}"
+
+
+class Interceptor(TorchDispatchMode):
+    """While it is entered, `handler` runs each op call and returns its result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, handler: Callable[[Call], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if hasattr(func, "decompose") and _is_only_composite(func):
+            # Autograd takes such ops apart before they get here, but inference mode skips it.
+            with self:
+                return func._op_dk(_COMPOSITE, *args, **kwargs)
+        return self._handler(Call(func, args, kwargs))
+
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _is_only_composite(op: Any) -> bool:
+    return (
+        op.namespace != "prim"
+        and op.has_kernel_for_dispatch_key(_COMPOSITE)
+        and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    )
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """A region that no dispatch mode sees, the model's own included."""
+    return _disable_current_modes()

@@ -1,0 +1,31 @@
+"""How much error is too much, in unit roundoffs: 2^-8 for bfloat16, 2^-11 for float16."""
+
+import torch
+from torch import Tensor
+
+from ._tensors import roundoff
+
+# One rounding has a relative RMS error of about 0.4 units, and independent ones add in quadrature,
+# so 16 units take more than a thousand roundings in a row, or something that amplifies them.
+_DRIFT_UNITS = 16
+# Rounding a held tensor is a single rounding.
+_HARM_UNITS = 8
+
+
+def drift(tensor: Tensor, coarsest: torch.dtype) -> float:
+    """The largest ordinary error of `tensor`, computed in nothing coarser than `coarsest`."""
+    # Long float32 sums exceed 16 units harmlessly, and accelerators may use TF32 for float32.
+    floor = 1e-3 if tensor.device.type == "cpu" else _DRIFT_UNITS * roundoff(torch.float16)
+    return max(_allowing_for_chance(_DRIFT_UNITS, coarsest, tensor.numel()), floor)
+
+
+def harm(tensor: Tensor, cast_to: torch.dtype) -> float:
+    """The largest ordinary change in `tensor` when a held tensor is rounded to `cast_to`."""
+    return _allowing_for_chance(_HARM_UNITS, cast_to, tensor.numel())
+
+
+def _allowing_for_chance(units: int, dtype: torch.dtype, count: int) -> float:
+    # A relative error is large when the result happens to be near zero. `count` values are all k
+    # times smaller than usual with a chance of about k^-count; keep that under 1 in 1,000.
+    by_chance = min(1000 ** (1 / count) * roundoff(dtype), 0.5)
+    return max(units * roundoff(dtype), by_chance)

@@ -1,0 +1,183 @@
+"""A report as text, as HTML and as a plot."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterable
+from html import escape
+from typing import TYPE_CHECKING
+
+import torch
+
+from . import _folding
+from ._tensors import dtype_name, roundoff
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from ._report import Report, Row
+
+_WIDTH = 96
+_HEADER = ("module", "type", "in", "held", "out", "error", "casts", "notes")
+_ABBREVIATIONS = {"bfloat": "bf", "float": "f", "complex": "c", "uint": "u", "int": "i"}
+
+
+def exception(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def text(report: Report, fold: bool) -> str:
+    def wrap(paragraph: str) -> str:
+        indent = "  "
+        return textwrap.fill(
+            paragraph,
+            _WIDTH,
+            initial_indent=indent,
+            subsequent_indent=indent,
+            break_on_hyphens=False,
+            break_long_words=False,
+        )
+
+    blocks = [_summary(report)]
+    for title, message, fix in _findings(report, fold):
+        # Code stays on one line, to be pasted.
+        fix = f"  Fix: {fix}" if fix.startswith("precise.") else wrap(f"Fix: {fix}")
+        blocks.append("\n".join([title, wrap(message), fix]))
+    if failure := _failure(report):
+        blocks.append("\n".join([failure[0], *map(wrap, failure[1:])]))
+    table = _table(report, fold)
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    blocks.append("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table))
+    return "\n\n".join(blocks)
+
+
+def html(report: Report) -> str:
+    def cells(tag: str, row: Iterable[str]) -> str:
+        return "".join(f'<{tag} style="text-align:left">{escape(cell)}</{tag}>' for cell in row)
+
+    parts = [f"<p><b>{escape(_summary(report))}</b></p>"]
+    for title, message, fix in _findings(report, fold=True):
+        fix = f"<code>{escape(fix)}</code>" if fix.startswith("precise.") else escape(fix)
+        parts.append(f"<p><b>{escape(title)}</b><br>{escape(message)}<br>Fix: {fix}</p>")
+    if failure := _failure(report):
+        parts.append(f"<p>{'<br>'.join(map(escape, failure))}</p>")
+    header, *rows = _table(report, fold=True)
+    body = "".join(f"<tr>{cells('td', row)}</tr>" for row in rows)
+    parts.append(
+        f"<table><thead><tr>{cells('th', header)}</tr></thead><tbody>{body}</tbody></table>"
+    )
+    # Jupyter would read the text between two dollar signs as mathematics.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def plot(report: Report, ax: Axes | None) -> Axes:
+    if ax is None:
+        try:
+            import matplotlib.pyplot as plt
+        except ImportError as error:
+            raise ImportError("Report.plot needs matplotlib: pip install matplotlib") from error
+        _, ax = plt.subplots(figsize=(9, 5), layout="constrained")
+
+    rows = [row for row in report.modules if row.error and math.isfinite(row.error)]
+    errors = [row.error or 0.0 for row in rows]
+    flagged = [i for i, row in enumerate(rows) if _codes(report, row)]
+    ax.plot(range(len(rows)), errors, "o", markersize=4, label="own error")
+    if flagged:
+        ax.plot(flagged, [errors[i] for i in flagged], "o", color="tab:red", label="has a finding")
+    dtypes = {d for row in rows for d in (*row.inputs, *row.outputs) if d.is_floating_point}
+    for color, dtype in enumerate(sorted(dtypes - {torch.float64}, key=roundoff), start=4):
+        label = f"{dtype_name(dtype)} rounding"
+        ax.axhline(roundoff(dtype), color=f"C{color}", linestyle="--", linewidth=1, label=label)
+    ticks = range(0, len(rows), math.ceil(len(rows) / 40) or 1)
+    names = [_folding.label([rows[i].name]) for i in ticks]
+    ax.set_xticks(ticks, names, rotation=90, fontsize="x-small", parse_math=False)
+    ax.set(yscale="log" if rows else "linear", ylabel="relative error against float64")
+    ax.legend(fontsize="small")
+    return ax
+
+
+def _summary(report: Report) -> str:
+    def counted(count: int, noun: str) -> str:
+        return f"{count} {noun}{'' if count == 1 else 's'}"
+
+    states = [f"{dtype_name(dtype)} on {kind}" for kind, dtype in report.autocast.items()]
+    return (
+        f"Audit of {report.modules[0].type}: {counted(len(report.findings), 'finding')} in "
+        f"{counted(len(report.modules), 'module')}. Autocast: {', '.join(states) or 'off'}."
+        + (" The model raised an exception." if report.raised else "")
+    )
+
+
+def _findings(report: Report, fold: bool) -> list[tuple[str, str, str]]:
+    """Title, message and fix. A folded finding has the message of its first member."""
+    groups = _folding.group(
+        report.findings, lambda f: (f.code, _folding.pattern(f.where), f.fix) if fold else f
+    )
+    return [
+        (
+            f"[{first.code}] {_folding.label([f.where for f in (first, *others)])}",
+            f"{first.where}, for one: {first.message}" if others else first.message,
+            first.fix,
+        )
+        for first, *others in groups
+    ]
+
+
+def _failure(report: Report) -> list[str]:
+    if (raised := report.raised) is None:
+        return []
+    place = f"{'the backward of ' if raised.in_backward else ''}{_folding.label([raised.where])}"
+    lines = [
+        f"Raised in {place}{f', by {raised.op}' if raised.op else ''}",
+        exception(raised.error),
+    ]
+    explained = any(finding.code.endswith("-mismatch") for finding in report.findings)
+    if raised.operands and not explained:
+        lines.append(f"Operands: {'; '.join(raised.operands)}")
+    return lines
+
+
+def _codes(report: Report, row: Row) -> list[str]:
+    """The codes of the findings about `row`'s module or its tensors."""
+    about_tensors = ("pin-lost", "stale-weight", "rounded-constant", "no-gradient")
+    codes = [
+        f.code
+        for f in report.findings
+        if (f.where.rpartition(".")[0] if f.code in about_tensors else f.where) == row.name
+    ]
+    return list(dict.fromkeys(codes))
+
+
+def _table(report: Report, fold: bool) -> list[tuple[str, ...]]:
+    """The header and the rows. A folded row has the largest error among its members."""
+
+    def cells(row: Row) -> tuple[str, ...]:
+        casts = [
+            f"{_short(c.source)}>{_short(c.target)}{'' if c.automatic else '!'}"
+            + (f" x{count}" if count > 1 else "")
+            for c, count in row.casts.items()
+        ]
+        notes = _codes(report, row)
+        notes += ["raised"] if report.raised and report.raised.where == row.name else []
+        notes += [f"{row.calls} calls"] if row.calls > 1 else []
+        notes += [f"{op} not replayed" for op in row.skipped]
+        dtypes = (",".join(map(_short, d)) or "-" for d in (row.inputs, row.held, row.outputs))
+        return (row.type, *dtypes, ", ".join(casts), ", ".join(notes))
+
+    table: list[tuple[str, ...]] = [_HEADER]
+    for rows in _folding.group(
+        report.modules, lambda row: (_folding.pattern(row.name) if fold else row.name, cells(row))
+    ):
+        worst = max((row.error for row in rows if row.error is not None), default=None)
+        error = "-" if worst is None else f"{worst:.1e}" if worst else "0"
+        *left, casts, notes = cells(rows[0])
+        table.append((_folding.label([row.name for row in rows]), *left, error, casts, notes))
+    return table
+
+
+def _short(dtype: torch.dtype) -> str:
+    name = dtype_name(dtype)
+    for long, short in _ABBREVIATIONS.items():
+        name = name.replace(long, short)
+    return name
