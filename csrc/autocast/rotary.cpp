@@ -1,0 +1,10 @@
+#include "autocast/common.h"
+
+namespace precise {
+
+TORCH_LIBRARY_FRAGMENT(precise, m) {
+  register_without_autocast(m, "rotary");
+  register_without_autocast(m, "rotary_backward");
+}
+
+}  // namespace precise

@@ -1,0 +1,40 @@
+// The conversions of cpu/isa/baseline.h in AVX2 and F16C.
+#pragma once
+
+#include "cpu/isa/prelude.h"
+
+#define PRECISE_ISA avx2
+#define PRECISE_VECTOR_BYTES 32
+PRECISE_TARGET("avx2,f16c")
+
+#include "cpu/isa/vector.h"
+
+namespace precise::cpu::avx2 {
+
+PRECISE_INLINE Floats load_halves(const Half* from) {
+  return _mm256_cvtph_ps(load_unaligned<__m128i>(from));
+}
+
+PRECISE_INLINE void store_halves(Half* to, Floats values) {
+  store_unaligned(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
+  return bits_as<Bits32>(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(from)));
+}
+
+PRECISE_INLINE Bits16 upper_halves(Bits32 first, Bits32 second) {
+  const __m256i by_128_bit_lane =
+      _mm256_packus_epi32(bits_as<__m256i>(first >> 16), bits_as<__m256i>(second >> 16));
+  return bits_as<Bits16>(_mm256_permute4x64_epi64(by_128_bit_lane, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+PRECISE_INLINE std::array<Doubles, 2> to_doubles(Floats v) {
+  return {_mm256_cvtps_pd(_mm256_castps256_ps128(v)), _mm256_cvtps_pd(_mm256_extractf128_ps(v, 1))};
+}
+
+PRECISE_INLINE Floats to_floats(Doubles first, Doubles second) {
+  return _mm256_set_m128(_mm256_cvtpd_ps(second), _mm256_cvtpd_ps(first));
+}
+
+}  // namespace precise::cpu::avx2

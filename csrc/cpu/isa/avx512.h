@@ -1,0 +1,51 @@
+// The conversions of cpu/isa/baseline.h in the AVX-512 subsets that torch requires.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
+#ifndef __clang__
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "cpu/isa/prelude.h"
+
+#define PRECISE_ISA avx512
+#define PRECISE_VECTOR_BYTES 64
+PRECISE_TARGET("avx512f,avx512bw,avx512dq,avx512vl,f16c")
+
+#include "cpu/isa/vector.h"
+
+namespace precise::cpu::avx512 {
+
+PRECISE_INLINE Floats load_halves(const Half* from) {
+  return _mm512_cvtph_ps(load_unaligned<__m256i>(from));
+}
+
+PRECISE_INLINE void store_halves(Half* to, Floats values) {
+  store_unaligned(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
+  return bits_as<Bits32>(_mm512_cvtepu16_epi32(load_unaligned<__m256i>(from)));
+}
+
+PRECISE_INLINE Bits16 upper_halves(Bits32 first, Bits32 second) {
+  const __m256i low = _mm512_cvtepi32_epi16(bits_as<__m512i>(first >> 16));
+  const __m256i high = _mm512_cvtepi32_epi16(bits_as<__m512i>(second >> 16));
+  return bits_as<Bits16>(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+}
+
+PRECISE_INLINE std::array<Doubles, 2> to_doubles(Floats v) {
+  return {
+      _mm512_cvtps_pd(_mm512_castps512_ps256(v)), _mm512_cvtps_pd(_mm512_extractf32x8_ps(v, 1))};
+}
+
+PRECISE_INLINE Floats to_floats(Doubles first, Doubles second) {
+  return _mm512_insertf32x8(
+      _mm512_castps256_ps512(_mm512_cvtpd_ps(first)), _mm512_cvtpd_ps(second), 1);
+}
+
+}  // namespace precise::cpu::avx512

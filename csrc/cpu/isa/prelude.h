@@ -1,0 +1,26 @@
+// Every outside header that a CPU kernel uses. See Note [One source, many instruction sets].
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <limits>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#include "cpu/runtime.h"
+#include "math/dtype.h"
+
+#define PRECISE_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define PRECISE_TARGET(features) \
+  PRECISE_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
+#else
+#define PRECISE_TARGET(features) PRECISE_PRAGMA(GCC target(features))
+#endif

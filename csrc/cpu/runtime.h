@@ -1,0 +1,58 @@
+// What the CPU kernels need from the process: an instruction set and threads.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+
+namespace precise::cpu {
+
+// Note [One source, many instruction sets]
+// cpp_extension gives all files the same flags, so the build compiles every cpu/*_kernel.h once
+// per instruction set, between cpu/isa/<name>.h and cpu/isa/end.h, which switch the target with a
+// pragma. (at::vec is not used because it needs per-file flags.)
+//
+// The linker keeps one copy of each inline function, and must never be offered one that needs AVX
+// under a name that baseline code also uses. Hence outside headers are included before the pragma,
+// from cpu/isa/prelude.h; what kernels share with other code is PRECISE_INLINE, and so has no copy
+// at all; and everything else lives in the namespace PRECISE_ISA.
+enum class Isa { kBaseline, kAvx2, kAvx512 };
+
+// The set that torch itself uses, which follows ATEN_CPU_CAPABILITY.
+Isa active_isa();
+
+const char* isa_name(Isa isa);
+
+// Elements of cheap work that are worth waking a thread for; at::internal::GRAIN_SIZE.
+inline constexpr int64_t kGrainSize = 32768;
+
+// Splits [0, count) among torch's threads. `body` must not throw.
+void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
+
+}  // namespace precise::cpu
+
+// Declares each instruction set's table `name`, and `name()`, which returns the one in use.
+#ifdef __x86_64__
+#define PRECISE_DECLARE_KERNELS(Table, name)                                                     \
+  namespace baseline {                                                                           \
+  extern const Table name;                                                                       \
+  }                                                                                              \
+  namespace avx2 {                                                                               \
+  extern const Table name;                                                                       \
+  }                                                                                              \
+  namespace avx512 {                                                                             \
+  extern const Table name;                                                                       \
+  }                                                                                              \
+  inline const Table& name() {                                                                   \
+    const Isa isa = active_isa();                                                                \
+    return isa == Isa::kAvx512 ? avx512::name : isa == Isa::kAvx2 ? avx2::name : baseline::name; \
+  }
+#else
+#define PRECISE_DECLARE_KERNELS(Table, name) \
+  namespace baseline {                       \
+  extern const Table name;                   \
+  }                                          \
+  inline const Table& name() {               \
+    return baseline::name;                   \
+  }
+#endif

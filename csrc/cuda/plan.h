@@ -1,0 +1,42 @@
+// What all launch plans share. Plans and kernels know nothing of torch's runtime, so that tests
+// can run them on the host.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+
+#include "math/bits.h"
+
+namespace precise::cuda {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr int kMaxThreads = 256;
+// The widest access that a thread can make.
+inline constexpr int kPackBytes = 16;
+
+// The launch constants worth tuning. Plans depend on these and on the shape, but not on the card,
+// so neither do the bits of a result.
+struct Tuning {
+  // Threads take on more packs only while the grid keeps this many blocks.
+  int target_blocks = 1024;
+  // The most packs that an SReLU thread takes on; at most kMaxNarrowTerms has any effect.
+  int max_packs_per_thread = 24;
+  // The least width of a tile of columns, in packs.
+  int min_tile_packs = 8;
+};
+
+inline Tuning tuning;
+
+// Grids have one dimension, since only the first can hold more than 65535 blocks.
+struct Launch {
+  int64_t blocks;
+  int threads;
+  int shared_bytes;
+};
+
+inline bool is_aligned(const void* pointer, int64_t bytes = kPackBytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
+}
+
+}  // namespace precise::cuda

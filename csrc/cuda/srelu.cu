@@ -1,0 +1,304 @@
+// The SReLU kernels. cuda/srelu_plan.h says which block does what.
+#include "cuda/srelu.h"
+
+#include "cuda/kernel.cuh"
+#include "cuda/srelu_plan.h"
+
+namespace precise::cuda {
+namespace {
+
+template <class T>
+using PerLane = std::array<PerParameter<opmath_t<T>>, kPackLanes<T>>;
+
+// The pass itself, over the packs that `next_span` yields. Returns each lane's sums.
+template <class T, SreluPass kPass, class NextSpan>
+__device__ __forceinline__ PerLane<T> run_srelu_packs(
+    const SreluArgs& args,
+    const SreluPlan& plan,
+    const PerLane<T>& parameters,
+    NextSpan next_span) {
+  using W = opmath_t<T>;
+  constexpr int N = kPackLanes<T>;
+  // Lanes outside a span hold NaN, which falls in the middle piece and so adds to no sum.
+  const T padding = std::numeric_limits<T>::quiet_NaN();
+  const T* grad = static_cast<const T*>(args.grad);
+  const bool uniform = kPass != SreluPass::kValue && args.uniform_grad;
+
+  Pack<T> grads[kSreluPacksInFlight];
+  if constexpr (kPass != SreluPass::kValue) {
+#pragma unroll
+    for (int u = 0; u < kSreluPacksInFlight; ++u) {
+      grads[u] = Pack<T>::filled(uniform ? *grad : padding);
+    }
+  }
+  PerLane<T> sums{};
+#pragma unroll 1
+  for (int done = 0; done < plan.packs_per_thread; done += kSreluPacksInFlight) {
+    Span<N> spans[kSreluPacksInFlight];
+    Pack<T> xs[kSreluPacksInFlight];
+#pragma unroll
+    for (int u = 0; u < kSreluPacksInFlight; ++u) {
+      spans[u] = next_span();
+      xs[u] = spans[u].load(args.x.as<T>(), plan.aligned, padding);
+      if (kPass != SreluPass::kValue && !uniform) {
+        grads[u] = spans[u].load(grad, plan.aligned, padding);
+      }
+    }
+#pragma unroll
+    for (int u = 0; u < kSreluPacksInFlight; ++u) {
+      const auto x = xs[u].lanes();
+      std::array<T, N> result;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        if constexpr (kPass == SreluPass::kValue) {
+          result[i] = T(srelu_value<W>(x[i], parameters[i]));
+        } else {
+          const W g = grads[u].lanes()[i];
+          result[i] = T(g * srelu_slope<W>(x[i], parameters[i]));
+          if constexpr (kPass == SreluPass::kAllGrads) {
+            srelu_accumulate<W>(g, x[i], parameters[i], sums[i]);
+          }
+        }
+      }
+      if (kPass != SreluPass::kAllGrads || args.out) {
+        spans[u].store(static_cast<T*>(args.out), plan.aligned, result);
+      }
+    }
+  }
+  return sums;
+}
+
+template <class T, SreluPass kPass>
+__global__ void __launch_bounds__(kMaxThreads)
+    srelu_planes_kernel(const __grid_constant__ SreluArgs args, const SreluPlan plan) {
+  constexpr int N = kPackLanes<T>;
+  const SreluShape& shape = args.shape;
+  const SreluPlanes& planes = plan.planes;
+  const int64_t channel = blockIdx.x % shape.channels;
+  const int64_t slot = blockIdx.x / shape.channels;
+
+  PerLane<T> parameters;
+#pragma unroll
+  for (int k = 0; k < kSreluParameters; ++k) {
+    const auto value = args.parameter<opmath_t<T>>(k, channel);
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      parameters[i][k] = value;
+    }
+  }
+
+  const int64_t period = shape.channels * shape.inner;
+  const int64_t size = shape.size();
+  const int64_t first_pack = slot * plan.packs_per_thread * blockDim.x + threadIdx.x;
+  int64_t plane = first_pack / planes.packs_per_plane * period + channel * shape.inner;
+  int64_t pack = first_pack % planes.packs_per_plane;
+  const PerLane<T> sums = run_srelu_packs<T, kPass>(args, plan, parameters, [&] {
+    const int64_t offset = (plane & -int64_t{N}) + pack * N;
+    const Span<N> span{
+        offset, clamp_count(plane - offset, N),
+        plane < size ? clamp_count(plane + shape.inner - offset, N) : 0};
+    plane += planes.step_planes * period;
+    pack += planes.step_packs;
+    if (pack >= planes.packs_per_plane) {
+      pack -= planes.packs_per_plane;
+      plane += period;
+    }
+    return span;
+  });
+
+  if constexpr (kPass == SreluPass::kAllGrads) {
+    auto* warp_sums = shared_memory<PerParameter<double>>();
+#pragma unroll
+    for (int k = 0; k < kSreluParameters; ++k) {
+      double sum = 0;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        sum += sums[i][k];
+      }
+      sum = group_sum(sum, kWarpSize);
+      if (threadIdx.x % kWarpSize == 0) {
+        warp_sums[threadIdx.x / kWarpSize][k] = sum;
+      }
+    }
+    __syncthreads();
+    if (const int k = threadIdx.x; k < kSreluParameters) {
+      double sum = 0;
+      for (unsigned warp = 0; warp < blockDim.x / kWarpSize; ++warp) {
+        sum += warp_sums[warp][k];
+      }
+      args.scratch[(k * plan.slots + slot) * shape.channels + channel] = sum;
+    }
+  }
+}
+
+// Adds up a tile's per-lane sums by channel, and writes them to `slot`, which starts at the tile's
+// first channel.
+template <class T>
+__device__ __forceinline__ void reduce_srelu_tile(
+    const SreluShape& shape,
+    const SreluPlan& plan,
+    const PerLane<T>& sums,
+    int channels,
+    double* slot) {
+  constexpr int N = kPackLanes<T>;
+  const SreluColumns& c = plan.columns;
+  const int inner = static_cast<int>(shape.inner);
+  const int threads = blockDim.x;
+  const int stride = threads + kSreluBankPadding;
+  auto* shared = shared_memory<opmath_t<T>>();  // [kSreluParameters, N, stride]
+
+  __syncthreads();  // every thread has taken its parameters from there
+#pragma unroll
+  for (int k = 0; k < kSreluParameters; ++k) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      shared[(k * N + i) * stride + threadIdx.x] = sums[i][k];
+    }
+  }
+  __syncthreads();
+
+  const int member = threadIdx.x % c.group;
+  const int outputs = kSreluParameters * channels;
+  for (int first = 0; first < outputs; first += threads / c.group) {
+    const int output = first + threadIdx.x / c.group;
+    const int k = output / channels;
+    const int channel = output % channels;
+    double sum = 0;
+    for (int j = member % c.group_columns; output < outputs && j < inner; j += c.group_columns) {
+      const int column = channel * inner + j;
+      const auto* values = shared + (k * N + column % N) * stride + column / N;
+      for (int row = member / c.group_columns; row < c.thread_rows;
+           row += c.group / c.group_columns) {
+        sum += values[row * c.tile_packs];
+      }
+    }
+    sum = group_sum(sum, c.group);
+    if (output < outputs && member == 0) {
+      slot[k * plan.slots * shape.channels + channel] = sum;
+    }
+  }
+}
+
+template <class T, SreluPass kPass>
+__global__ void __launch_bounds__(kMaxThreads)
+    srelu_columns_kernel(const __grid_constant__ SreluArgs args, const SreluPlan plan) {
+  using W = opmath_t<T>;
+  constexpr int N = kPackLanes<T>;
+  const SreluShape& shape = args.shape;
+  const SreluColumns& c = plan.columns;
+  const int inner = static_cast<int>(shape.inner);
+  const int64_t row_block = blockIdx.x / c.tiles;
+  const int64_t first_channel = blockIdx.x % c.tiles * c.tile_channels;
+  const int channels = clamp_count(c.row_channels - first_channel, c.tile_channels);
+
+  // Parameters go through shared memory, so that a thread waits for about one load, not 4 N.
+  W* shared = shared_memory<W>();  // [kSreluParameters, channels]
+#pragma unroll 1
+  for (int i = threadIdx.x; i < kSreluParameters * channels; i += blockDim.x) {
+    shared[i] = args.parameter<W>(i / channels, (first_channel + i % channels) % shape.channels);
+  }
+  __syncthreads();
+
+  const int thread_row = threadIdx.x / c.tile_packs;
+  const int column = threadIdx.x % c.tile_packs * N;
+  const int lanes = thread_row < c.thread_rows ? clamp_count(channels * inner - column, N) : 0;
+  PerLane<T> parameters;
+  int channel = column / inner;
+  int within = column % inner;
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+#pragma unroll
+    for (int k = 0; k < kSreluParameters; ++k) {
+      parameters[i][k] = i < lanes ? shared[k * channels + channel] : W{0};
+    }
+    if (++within == inner) {
+      within = 0;
+      ++channel;
+    }
+  }
+
+  const int64_t size = shape.size();
+  const int64_t row_size = c.row_channels * inner;
+  const int64_t row = row_block * plan.packs_per_thread * c.thread_rows + thread_row;
+  int64_t offset = row * row_size + first_channel * inner + column;
+  const PerLane<T> sums = run_srelu_packs<T, kPass>(args, plan, parameters, [&] {
+    const Span<N> span{offset, 0, clamp_count(size - offset, lanes)};
+    offset += c.thread_rows * row_size;
+    return span;
+  });
+
+  if constexpr (kPass == SreluPass::kAllGrads) {
+    // Each repeat of the channels within a row has the next slot.
+    double* slot = args.scratch + row_block * c.row_channels + first_channel;
+    reduce_srelu_tile<T>(shape, plan, sums, channels, slot);
+  }
+}
+
+__global__ void __launch_bounds__(kMaxThreads)
+    srelu_finish_kernel(const __grid_constant__ SreluArgs args, const SreluFinishPlan plan) {
+  const int k = static_cast<int>(blockIdx.x / plan.blocks_per_parameter);
+  if (!args.parameter_grads[k].data) {
+    return;
+  }
+  const int64_t channels = args.shape.channels;
+  const int width = kMaxThreads / plan.slot_threads;
+  const int thread = threadIdx.x;
+  const int64_t channel = blockIdx.x % plan.blocks_per_parameter * width + thread % width;
+
+  double sum = 0;
+  if (channel < channels) {
+    const double* sums = args.scratch + k * plan.slots * channels + channel;
+    const int first = thread / width;
+#pragma unroll 8
+    for (int slot = first; slot < static_cast<int>(plan.slots); slot += plan.slot_threads) {
+      sum += sums[slot * channels];
+    }
+  }
+  double* shared = shared_memory<double>();
+  for (int half = kMaxThreads / 2; half >= width; half /= 2) {
+    if (half <= thread && thread < 2 * half) {
+      shared[thread] = sum;
+    }
+    __syncthreads();
+    if (thread < half) {
+      sum += shared[thread + half];
+    }
+  }
+  if (thread < width && channel < channels) {
+    args.store_parameter_grad(k, channel, sum);
+  }
+}
+
+template <SreluPass kPass>
+cudaError_t launch_srelu(const SreluArgs& args, const SreluPlan& plan, cudaStream_t stream) {
+  return visit(args.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    return launch(
+        plan.by_columns ? srelu_columns_kernel<T, kPass> : srelu_planes_kernel<T, kPass>,
+        plan.launch, stream, args, plan);
+  });
+}
+
+}  // namespace
+
+cudaError_t srelu_forward(const SreluArgs& args, cudaStream_t stream) {
+  return launch_srelu<SreluPass::kValue>(args, plan_srelu(args, /*with_sums=*/false), stream);
+}
+
+int64_t srelu_scratch_size(const SreluArgs& args) {
+  return kSreluParameters * plan_srelu(args, /*with_sums=*/true).slots * args.shape.channels;
+}
+
+cudaError_t srelu_backward(const SreluArgs& args, cudaStream_t stream) {
+  const SreluPlan plan = plan_srelu(args, /*with_sums=*/args.scratch != nullptr);
+  if (!args.scratch) {
+    return launch_srelu<SreluPass::kInputGrad>(args, plan, stream);
+  }
+  if (const cudaError_t status = launch_srelu<SreluPass::kAllGrads>(args, plan, stream)) {
+    return status;
+  }
+  const SreluFinishPlan finish = plan_srelu_finish(plan.slots, args.shape.channels);
+  return launch(srelu_finish_kernel, finish.launch, stream, args, finish);
+}
+
+}  // namespace precise::cuda

@@ -1,0 +1,175 @@
+#include "layout/linear.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/mm.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
+
+#include "math/bits.h"
+#include "ops/cast.h"
+#include "ops/linear.h"
+
+namespace precise {
+namespace {
+
+int64_t row_count(const Tensor& tensor) {
+  return c10::multiply_integers(tensor.sizes().slice(0, tensor.dim() - 1));
+}
+
+// Calls `f` with matching views of at most `max_rows` rows of `tensors`, which have the same
+// leading sizes; all but the first may be undefined. Nothing is reshaped, because that could copy
+// it all.
+template <size_t N, class F>
+void for_each_slab(
+    const std::array<Tensor, N>& tensors, int64_t max_rows, const F& f, int64_t dim = 0) {
+  const int64_t rows = row_count(tensors[0]);
+  if (rows <= max_rows) {
+    f(tensors);
+    return;
+  }
+  const int64_t size = tensors[0].size(dim);
+  const int64_t longest = std::max<int64_t>(max_rows / (rows / size), 1);
+  const int64_t step = ceil_div(size, ceil_div(size, longest));
+  for (int64_t begin = 0; begin < size; begin += step) {
+    std::array<Tensor, N> slab;
+    for (size_t i = 0; i < N; ++i) {
+      slab[i] = tensors[i].defined() ? tensors[i].slice(dim, begin, begin + step) : Tensor();
+    }
+    for_each_slab(slab, max_rows, f, dim + 1);
+  }
+}
+
+// A reusable matrix in the arithmetic's dtype. Slabs that have that dtype already bypass it.
+class SlabBuffer {
+ public:
+  SlabBuffer(const CastKernels& kernels, ScalarType dtype) : kernels_(kernels), dtype_(dtype) {}
+
+  Tensor read(const Tensor& slab) {
+    if (slab.scalar_type() == dtype_) {
+      return as_matrix(slab, dtype_);
+    }
+    const Tensor& wide = resized_for(slab);
+    cast_into(kernels_, slab, wide.view(slab.sizes()));
+    return wide;
+  }
+
+  // Has `fill` compute a matrix, and rounds it once into the contiguous `slab`.
+  template <class Fill>
+  void write(const Tensor& slab, const Fill& fill) {
+    const bool direct = slab.scalar_type() == dtype_;
+    Tensor wide = direct ? as_matrix(slab, dtype_) : resized_for(slab);
+    fill(wide);
+    if (!direct) {
+      cast_into(kernels_, wide.view(slab.sizes()), slab);
+    }
+  }
+
+ private:
+  const Tensor& resized_for(const Tensor& slab) {
+    if (!matrix_.defined()) {
+      matrix_ = at::empty({0}, slab.options().dtype(dtype_));
+    }
+    return matrix_.resize_({row_count(slab), slab.size(-1)});
+  }
+
+  const CastKernels& kernels_;
+  const ScalarType dtype_;
+  Tensor matrix_;
+};
+
+int64_t slab_rows(const LinearKernels& kernels, const Tensor& wide_weight) {
+  const int64_t row_bytes =
+      (wide_weight.size(0) + wide_weight.size(1)) * wide_weight.element_size();
+  return std::max(kernels.min_slab_rows, kernels.slab_bytes / std::max<int64_t>(row_bytes, 1));
+}
+
+Tensor run_linear(
+    const LinearKernels& kernels,
+    const Tensor& x,
+    const Tensor& weight,
+    const OptionalTensor& bias,
+    std::optional<ScalarType> out_dtype) {
+  Tensor out = linear_output(x, weight, bias, out_dtype);
+  const c10::OptionalDeviceGuard guard(x.device());
+  const at::NoTF32Guard no_tf32;
+  const ScalarType dtype = linear_dtype(
+      x.scalar_type(), weight, dtype_if_defined(or_undefined(bias)), out.scalar_type());
+  const Tensor wide_weight = cast_if_needed(weight, dtype).t();
+  const Tensor wide_bias = cast_if_needed(or_undefined(bias), dtype);
+  SlabBuffer input(kernels.cast, dtype);
+  SlabBuffer output(kernels.cast, dtype);
+  for_each_slab(std::array{x, out}, slab_rows(kernels, wide_weight), [&](const auto& slab) {
+    output.write(slab[1], [&](Tensor& y) {
+      if (wide_bias.defined()) {
+        at::addmm_out(y, wide_bias, input.read(slab[0]), wide_weight);
+      } else {
+        at::mm_out(y, input.read(slab[0]), wide_weight);
+      }
+    });
+  });
+  return out;
+}
+
+LinearGrads run_linear_backward(
+    const LinearKernels& kernels,
+    const Tensor& grad_output,
+    const OptionalTensor& x,
+    const Tensor& weight,
+    ScalarType x_dtype,
+    std::optional<ScalarType> bias_dtype,
+    std::array<bool, 3> mask) {
+  const auto [grad_x, grad_weight, grad_bias] =
+      linear_backward_outputs(grad_output, x, weight, x_dtype, bias_dtype, mask);
+  const c10::OptionalDeviceGuard guard(grad_output.device());
+  const at::NoTF32Guard no_tf32;
+  const ScalarType dtype = linear_dtype(x_dtype, weight, bias_dtype, grad_output.scalar_type());
+  const Tensor wide_weight = cast_if_needed(weight, dtype);
+  const auto new_sum = [&](const Tensor& grad) {
+    return !grad.defined()               ? Tensor()
+           : grad.scalar_type() == dtype ? grad.zero_()
+                                         : at::zeros(grad.sizes(), wide_weight.options());
+  };
+  const Tensor weight_sum = new_sum(grad_weight);
+  const Tensor bias_sum = new_sum(grad_bias);
+  SlabBuffer grads(kernels.cast, dtype);
+  SlabBuffer inputs(kernels.cast, dtype);  // a slab of x, then of its gradient
+  const std::array tensors{grad_output, mask[1] ? *x : Tensor(), grad_x};
+  for_each_slab(tensors, slab_rows(kernels, wide_weight), [&](const auto& slab) {
+    const Tensor grad = grads.read(slab[0]);
+    if (mask[1]) {
+      weight_sum.addmm_(grad.t(), inputs.read(slab[1]));
+    }
+    if (mask[2]) {
+      bias_sum.addmv_(grad.t(), at::ones({grad.size(0)}, grad.options()));
+    }
+    if (mask[0]) {
+      inputs.write(slab[2], [&](Tensor& result) { at::mm_out(result, grad, wide_weight); });
+    }
+  });
+  return {
+      grad_x, cast_if_needed(weight_sum, weight.scalar_type()),
+      cast_if_needed(bias_sum, bias_dtype.value_or(dtype))};
+}
+
+}  // namespace
+
+void register_linear(torch::Library& library, const LinearKernels& kernels) {
+  library.impl(
+      "linear", [kernels](
+                    const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+                    std::optional<ScalarType> out_dtype) {
+        return run_linear(kernels, x, weight, bias, out_dtype);
+      });
+  library.impl(
+      "linear_backward",
+      [kernels](
+          const Tensor& grad_output, const OptionalTensor& x, const Tensor& weight,
+          ScalarType x_dtype, std::optional<ScalarType> bias_dtype, std::array<bool, 3> mask) {
+        return run_linear_backward(kernels, grad_output, x, weight, x_dtype, bias_dtype, mask);
+      });
+}
+
+}  // namespace precise

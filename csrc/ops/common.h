@@ -1,0 +1,97 @@
+// What the definitions of all ops share.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <array>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <tuple>
+
+#include "precise.h"
+
+namespace precise {
+
+using at::ScalarType;
+using at::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+template <class Signature>
+c10::TypedOperatorHandle<Signature> find_op(const char* name) {
+  return c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+}
+
+// An optional argument can be absent in two ways: as nullopt, or as an undefined tensor.
+inline const Tensor& or_undefined(const OptionalTensor& tensor) {
+  static const Tensor undefined;
+  return tensor ? *tensor : undefined;
+}
+
+inline const Tensor& or_undefined(const Tensor& tensor) {
+  return tensor;
+}
+
+inline OptionalTensor or_none(const Tensor& tensor) {
+  return tensor.defined() ? OptionalTensor(tensor) : std::nullopt;
+}
+
+inline std::optional<ScalarType> dtype_if_defined(const Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor.scalar_type()) : std::nullopt;
+}
+
+// float64 if any of `dtypes` is, else float32.
+ScalarType arithmetic_dtype(std::initializer_list<ScalarType> dtypes);
+
+// Which of `sizes` lines up with dimension `dim` of a shape of rank `rank`, or else 1.
+c10::SymInt broadcast_size(c10::SymIntArrayRef sizes, int64_t dim, int64_t rank);
+
+// at::sum_to, but pairwise and in an order that the shape alone fixes: ATen's sums give other bits
+// with another number of threads. `shape` may also have extra leading ones. Differentiable.
+Tensor ordered_sum_to(Tensor tensor, c10::SymIntArrayRef shape);
+
+// Sums wide `terms` to the shape of `like` and rounds them once to its dtype. Differentiable.
+// Undefined if either argument is.
+Tensor sum_like(const Tensor& like, const Tensor& terms);
+
+// Writes that sum to `out`, unless `out` is undefined.
+void sum_into(const Tensor& out, const Tensor& terms);
+
+// a + b, where an undefined tensor is zero.
+Tensor add_defined(const Tensor& a, const Tensor& b);
+
+// Checks one call's arguments. Every message starts with the op's name.
+class Checker {
+ public:
+  // Checks `first`, whose device the other tensors must share.
+  Checker(const char* op, const char* first_name, const Tensor& first);
+
+  void dtype(const char* name, ScalarType dtype) const;
+  // A strided floating-point tensor on the right device.
+  void tensor(const char* name, const Tensor& tensor) const;
+  void shape(const char* name, const Tensor& tensor, c10::SymIntArrayRef expected) const;
+
+  template <class... Message>
+  [[noreturn]] void fail(const Message&... message) const {
+    TORCH_CHECK(false, op_, ": ", message...);
+  }
+
+ private:
+  const char* op_;
+  const char* first_name_;
+  const Tensor& first_;
+};
+
+// Whether `condition` holds. One on data-dependent sizes becomes a run-time assertion.
+bool holds(const c10::SymBool& condition);
+
+// Whether `from` broadcasts to `to` without enlarging it.
+bool broadcasts_to(c10::SymIntArrayRef from, c10::SymIntArrayRef to);
+
+// As Python prints them: "(2, 3)" and "torch.float32".
+std::string describe(c10::SymIntArrayRef shape);
+std::string describe(ScalarType dtype);
+
+}  // namespace precise

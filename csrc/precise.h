@@ -1,0 +1,32 @@
+// The C++ interface. These functions go through the dispatcher, so autocast and autograd apply.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace precise {
+
+at::Tensor srelu(
+    const at::Tensor& x,
+    const std::optional<at::Tensor>& threshold_l = {},
+    const std::optional<at::Tensor>& threshold_r = {},
+    const std::optional<at::Tensor>& alpha_l = {},
+    const std::optional<at::Tensor>& alpha_r = {});
+
+at::Tensor rotary(
+    const at::Tensor& x,
+    const at::Tensor& cos,
+    const at::Tensor& sin,
+    bool interleaved = false,
+    std::optional<at::ScalarType> out_dtype = {});
+
+at::Tensor linear(
+    const at::Tensor& x,
+    const at::Tensor& weight,
+    const std::optional<at::Tensor>& bias = {},
+    std::optional<at::ScalarType> out_dtype = {});
+
+at::Tensor cast(const at::Tensor& x, at::ScalarType dtype);
+
+}  // namespace precise
