@@ -1,7 +1,23 @@
 """Fast, trustworthy mixed precision for custom PyTorch code."""
 
+from . import _native, nn, reference  # noqa: F401 (importing _native registers the ops)
 from .amp import autocast, autocast_function
 from .audit import audit
+from .functional import cast, linear, rotary, srelu
 from .pinning import check_pins, pin, pinned, unpin
 
-__all__ = ["audit", "autocast", "autocast_function", "check_pins", "pin", "pinned", "unpin"]
+__all__ = [
+    "audit",
+    "autocast",
+    "autocast_function",
+    "cast",
+    "check_pins",
+    "linear",
+    "nn",
+    "pin",
+    "pinned",
+    "reference",
+    "rotary",
+    "srelu",
+    "unpin",
+]

@@ -1,0 +1,47 @@
+"""`python -m precise`: what was built, what is in use, and why anything is missing."""
+
+import argparse
+import platform
+import sys
+
+import torch
+
+from . import _native
+from ._build import sources
+
+
+def describe() -> dict[str, str]:
+    facts = {
+        "python": f"{platform.python_version()} on {platform.machine()}",
+        "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
+    }
+    if (module := _native.module) is not None:
+        facts["extension"] = f"{module.__file__}, built for torch {module.torch_version}"
+        facts["CPU kernels"] = (
+            f"{module.instruction_set} in use; built: {', '.join(sources.INSTRUCTION_SETS)}"
+        )
+    reason = _native.why_no_cuda()
+    facts["CUDA kernels"] = (
+        f"built for {module.cuda_architectures}" if module and not reason else f"none: {reason}"
+    )
+    cards = [torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())]
+    facts["GPUs"] = ", ".join(cards) or "none visible"
+    return facts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m precise", description=__doc__)
+    parser.add_argument(
+        "command", nargs="?", choices=["build"], help="build ahead of time and print only the path"
+    )
+    # Importing the package has already built whatever was missing.
+    if parser.parse_args().command is None:
+        for name, fact in describe().items():
+            print(f"{name + ':':14}{fact}")
+    elif _native.module is not None:
+        print(_native.module.__file__)
+    sys.exit(_native.failure)
+
+
+if __name__ == "__main__":
+    main()

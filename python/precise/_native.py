@@ -1,0 +1,68 @@
+"""Loads the extension, which registers `torch.ops.precise`."""
+
+import importlib.util
+import os
+import warnings
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+import torch
+
+from . import _vmap
+from ._build import cache, compiler, cuda
+
+OPS = ("srelu", "rotary", "linear", "cast")
+
+
+def _import(library: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(compiler.MODULE_NAME, library)
+    assert spec is not None
+    assert spec.loader is not None
+    try:
+        extension = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(extension)
+    except ImportError as cause:
+        raise compiler.BuildError(
+            f"cannot load {library} ({cause}). Delete that file to have it built again."
+        ) from cause
+    return extension
+
+
+def _unavailable(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RuntimeError(failure)
+
+
+def is_loaded() -> bool:
+    return module is not None
+
+
+def why_no_cuda() -> str | None:
+    if module is not None and module.cuda_architectures:
+        return None
+    try:
+        cuda.find_toolkit()
+    except cuda.NoToolkitError as reason:
+        return str(reason)
+    return "they have not been built; run `python -m precise build`"
+
+
+module: ModuleType | None = None
+failure: str | None = None
+
+try:
+    module = _import(cache.obtain(may_build=os.environ.get("PRECISE_NO_BUILD") != "1"))
+except compiler.BuildError as error:
+    # The pure-Python tools still work. The ops give this cause, not "operator does not exist".
+    failure = f"precise's ops are unavailable: {error}"
+    warnings.warn(failure, RuntimeWarning, stacklevel=1)
+    for name in OPS:
+        setattr(torch.ops.precise, name, _unavailable)
+else:
+    _vmap.register()
+    if cuda.why_unwanted() is None and cuda.gpu_models() and (reason := why_no_cuda()):
+        warnings.warn(
+            f"precise has no CUDA kernels ({reason}), so CUDA tensors take a slow path.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
