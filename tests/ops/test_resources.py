@@ -1,0 +1,138 @@
+"""Threads, instruction sets and memory."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import precise
+from oracle import assert_same_bits
+from precise import _native
+from precise._build import sources
+from samples import Sample, value_and_grads
+
+LARGE = {
+    "shared": Sample("srelu", ((400_003,), *[(1,)] * 4)),
+    "planes": Sample("srelu", ((40, 6, 1601), *[(6, 1)] * 4)),
+    "columns": Sample("srelu", ((9001, 40), *[(40,)] * 4)),
+    "general": Sample("srelu", ((3, 70_001), (70_001,), (1,), (3, 1), ())),
+    "rotary": Sample("rotary", ((50, 70, 64), (70, 32), (32,))),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("sample", LARGE.values(), ids=LARGE)
+def test_the_number_of_threads_changes_no_bit(sample, dtype):
+    tensors = sample.tensors("cpu", dtype)
+    threads, runs = torch.get_num_threads(), []
+    try:
+        for count in 1, 2, 7:
+            torch.set_num_threads(count)
+            runs.append(value_and_grads(sample, tensors))
+    finally:
+        torch.set_num_threads(threads)
+    for first, *others in zip(*runs, strict=True):
+        for other in others:
+            assert_same_bits(other, first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sample", LARGE.values(), ids=LARGE)
+def test_cuda_repeats_its_bits(sample):
+    tensors = sample.tensors("cuda", torch.float32)
+    runs = [value_and_grads(sample, tensors) for _ in range(5)]
+    for first, *others in zip(*runs, strict=True):
+        assert all(torch.equal(other, first) for other in others)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_kernels_run_on_torchs_threads():
+    script = """
+import os, torch, precise
+torch.set_num_threads(5)
+x = torch.empty(2**20)
+before = len(os.listdir("/proc/self/task"))
+precise.srelu(x)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) == 4
+
+
+def test_the_instruction_set_follows_torch():
+    expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
+    assert _native.module.instruction_set in ([expected] if expected else ["baseline", "neon"])
+
+
+@pytest.mark.parametrize("isa", sources.INSTRUCTION_SETS[:-1])
+def test_each_lesser_instruction_set(isa):
+    order = sources.INSTRUCTION_SETS
+    if order.index(isa) >= order.index(_native.module.instruction_set):
+        pytest.skip(f"{isa} is in use already, or this processor lacks it")
+    here = Path(__file__)
+    tests = [str(here.with_name(f"test_{op}.py")) for op in ("srelu", "rotary", "cast")]
+    tests.append(f"{here}::test_the_instruction_set_follows_torch")
+    result = subprocess.run(
+        [sys.executable, "-m", "pytest", "-qx", "-k", "not cuda", *tests],
+        env={**os.environ, "ATEN_CPU_CAPABILITY": isa.replace("baseline", "default")},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-3000:]
+
+
+def peak_bytes(function):
+    """The most memory that torch's CPU allocator has lent to `function` at one time."""
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as p:
+        function()
+    events = [e for e in p.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
+    return int(torch.tensor(changes).cumsum(0).max())
+
+
+@pytest.mark.parametrize("uniform", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "parameter_shape", "memory_format"),
+    [
+        ((32, 64, 56, 56), (64, 1, 1), torch.contiguous_format),
+        ((32, 64, 56, 56), (64, 1, 1), torch.channels_last),
+        ((64, 512, 7, 7), (512, 1, 1), torch.contiguous_format),
+        ((8192, 1024), (1024,), torch.contiguous_format),
+    ],
+    ids=str,
+)
+def test_srelu_scratch_is_under_five_percent(shape, parameter_shape, memory_format, uniform):
+    x = torch.ones(shape, dtype=torch.bfloat16).contiguous(memory_format=memory_format)
+    grad = x.new_ones(()).expand(shape) if uniform else x
+    parameters = [torch.ones(parameter_shape)] * 4
+    peak = peak_bytes(lambda: torch.ops.precise.srelu_backward(grad, x, *parameters, [True] * 5))
+    assert x.nbytes <= peak < 1.05 * x.nbytes
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_rotary_allocates_only_its_output(transposed):
+    x = torch.ones(2, 64, 3, 4, 32, dtype=torch.bfloat16)[:, :, 1]
+    table = torch.ones(64, 1, 16, dtype=torch.float64)
+    if transposed:
+        x, table = x.transpose(1, 2), table[:, 0]
+    assert peak_bytes(lambda: precise.rotary(x, table, table)) == x.nbytes
+
+
+def test_linear_scratch_does_not_grow_with_the_rows():
+    weight = torch.ones(4, 16, dtype=torch.float64)
+
+    def scratch(rows):
+        x = torch.ones(rows // 64, 64, 16, dtype=torch.bfloat16).transpose(0, 1)
+        y = precise.linear(x, weight)
+        backward = torch.ops.precise.linear_backward
+        return max(
+            peak_bytes(lambda: precise.linear(x, weight)) - y.nbytes,
+            peak_bytes(lambda: backward(y, x, weight, x.dtype, x.dtype, [True] * 3)) - x.nbytes,
+        )
+
+    # A 4 MiB slab, and a quarter of its wide x again to make the narrow x contiguous.
+    assert max(scratch(2**17), scratch(2**20)) < 1.3 * 2**22
