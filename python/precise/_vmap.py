@@ -103,6 +103,14 @@ def _linear_backward(info: Any, dims: _Dims, grad: Tensor, x: Tensor | None, *ar
 
 
 def register() -> None:
-    rules = [_cast, _srelu, _srelu_backward, _rotary, _rotary_backward, _linear, _linear_backward]
+    rules: list[Callable[..., Any]] = [
+        _cast,
+        _srelu,
+        _srelu_backward,
+        _rotary,
+        _rotary_backward,
+        _linear,
+        _linear_backward,
+    ]
     for rule in rules:
         torch.library.register_vmap(f"precise::{rule.__name__.removeprefix('_')}", rule)

@@ -65,5 +65,6 @@ def digest() -> str:
 
 if __name__ == "__main__":
     paths = write_units(Path(sys.argv[1]), units(cuda=sys.argv[2] == "cuda", python=False))
-    for variable, values in {"UNITS": paths, "CXX_FLAGS": CXX_FLAGS, "NVCC_FLAGS": NVCC_FLAGS}.items():
-        print(f"set(PRECISE_{variable} [[{';'.join(map(str, values))}]])")
+    lists = {"UNITS": list(map(str, paths)), "CXX_FLAGS": CXX_FLAGS, "NVCC_FLAGS": NVCC_FLAGS}
+    for variable, values in lists.items():
+        print(f"set(PRECISE_{variable} [[{';'.join(values)}]])")
