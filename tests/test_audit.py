@@ -80,6 +80,11 @@ class TestMismatch:
         assert codes(report) == [("dtype-mismatch", "0")]
         assert "scaled_dot_product_attention" in report.findings[0].message
 
+    def test_dtypes_refused_by_the_module(self):
+        report = precise.audit(nn.Sequential(nn.LSTM(2, 2)), torch.ones(2, 2, dtype=F16))
+        assert codes(report) == [("dtype-mismatch", "0")]
+        assert "0.weight_ih_l0: float32" in report.findings[0].message
+
     def test_a_shape_error_is_explained_but_is_no_mismatch(self):
         report = precise.audit(
             nn.Sequential(Fn(lambda m, x: x + m.b, b=torch.ones(3))), torch.ones(2, dtype=F16)

@@ -203,6 +203,12 @@ def test_unusual_tensors(module, x, backward):
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
 
 
+def test_jagged_tensors():
+    x = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(3, 4)], layout=torch.jagged)
+    report = precise.audit(nn.Linear(4, 4), x)
+    assert (report.error, report.modules[0].outputs) == (None, (F32,))
+
+
 def test_inference_mode_gives_the_same_report():
     net = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Flatten(), nn.Dropout())
     x = torch.randn(4, 8)

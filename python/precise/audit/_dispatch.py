@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..amp._nested import tensors_in
+from ._tensors import is_plain
 
 
 class Call:
@@ -60,12 +61,12 @@ class Interceptor(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
-        if hasattr(func, "decompose") and _is_only_composite(func):
+        call = Call(func, args, kwargs or {})
+        if _is_only_composite(func) and all(map(is_plain, call.operands)):
             # Autograd takes such ops apart before they get here, but inference mode skips it.
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
-        return self._handler(Call(func, args, kwargs))
+                return func._op_dk(_COMPOSITE, *call.args, **call.kwargs)
+        return self._handler(call)
 
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -73,7 +74,7 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 def _is_only_composite(op: Any) -> bool:
     return (
-        op.namespace != "prim"
+        op.namespace not in ("prim", "higher_order")
         and op.has_kernel_for_dispatch_key(_COMPOSITE)
         and not op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
     )

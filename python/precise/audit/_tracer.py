@@ -37,6 +37,7 @@ class _Frame:
 
     module: nn.Module
     row: Row
+    tensors: list[Tensor]  # Its arguments and its own tensors.
     replay: Replay
     provenance: Provenance
     handling: BaseException | None  # What was already being handled when the call began.
@@ -165,7 +166,9 @@ class Tracer:
         if self._frames:
             self._hand_on(inputs, replay, returning=False)
         provenance = Provenance(self._inventory)
-        self._frames.append(_Frame(module, row, replay, provenance, sys.exc_info()[1]))
+        self._frames.append(
+            _Frame(module, row, [*inputs, *held], replay, provenance, sys.exc_info()[1])
+        )
 
     def _leave(self, output: Any) -> None:
         row, outputs = self._frames[-1].row, tensors_in(output)
@@ -178,6 +181,9 @@ class Tracer:
         failure, frame = self._failure_of(error), self._frames.pop()
         if failure.where is None:
             failure.where = frame.row.name
+            if not failure.ops and "dtype" in str(error):  # The module's own check, as in RNNs.
+                floating = list(filter(is_inexact, frame.tensors))
+                failure.note_op(f"{frame.row.type}.forward", floating, self._inventory)
 
     def _failure_of(self, error: Exception) -> Failure:
         if self.failure is None or self.failure.error is not error:
