@@ -1,6 +1,7 @@
 """Fast, trustworthy mixed precision for custom PyTorch code."""
 
 from . import _native, nn, reference  # noqa: F401 (importing _native registers the ops)
+from ._high_precision import high_precision
 from .amp import autocast, autocast_function
 from .audit import audit
 from .functional import cast, linear, rotary, srelu
@@ -12,6 +13,7 @@ __all__ = [
     "autocast_function",
     "cast",
     "check_pins",
+    "high_precision",
     "linear",
     "nn",
     "pin",
