@@ -15,11 +15,6 @@ import precise
 from audit_models import BF16, F16, F32, F64, Fn, codes, row
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def cuda_autocast():
     """torch.autocast("cuda") turns itself off without a GPU; the flag under it does not."""

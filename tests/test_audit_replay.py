@@ -20,11 +20,6 @@ from precise.audit._dispatch import Interceptor, unobserved
 AGREE = 1e-6
 
 
-@pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
 def assert_error_is_right(module, x):
     report = precise.audit(module, x)
     with torch.no_grad():

@@ -17,7 +17,6 @@ import precise
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 Pair = collections.namedtuple("Pair", "first second")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def state(kind="cpu"):
@@ -162,7 +161,6 @@ def test_policies(policy, given, expected):
     assert all(a is b for a, b in zip(seen.args, args, strict=True))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 @pytest.mark.parametrize(("policy", "inside"), [(None, F16), (F32, None), ({}, None)])
 @pytest.mark.parametrize("backward_in_region", [False, True])
 def test_backward_runs_under_the_state_of_forward(device, policy, inside, backward_in_region):
@@ -468,7 +466,7 @@ class TestRegion:
             assert (state("xpu"), state("cpu")) == (F16, BF16)
         assert (state("xpu"), state("cpu")) == (None, None)
 
-    @needs_cuda
+    @pytest.mark.gpu
     def test_cuda(self):
         net = nn.Linear(2, 2).cuda()
         with precise.autocast(net):
