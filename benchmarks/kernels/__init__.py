@@ -1,0 +1,1 @@
+"""Times the ops beside their rivals. Run `python -m benchmarks.kernels --help`."""
