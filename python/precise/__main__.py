@@ -34,13 +34,20 @@ def main() -> None:
     parser.add_argument(
         "command", nargs="?", choices=["build"], help="build ahead of time and print only the path"
     )
+    parser.add_argument(
+        "--require-cuda", action="store_true", help="fail unless the CUDA kernels are built"
+    )
+    options = parser.parse_args()
     # Importing the package has already built whatever was missing.
-    if parser.parse_args().command is None:
+    if options.command is None:
         for name, fact in describe().items():
             print(f"{name + ':':14}{fact}")
     elif _native.module is not None:
         print(_native.module.__file__)
-    sys.exit(_native.failure)
+    if _native.failure:
+        sys.exit(_native.failure)
+    if options.require_cuda and (reason := _native.why_no_cuda()):
+        sys.exit(f"precise has no CUDA kernels: {reason}")
 
 
 if __name__ == "__main__":
