@@ -1,6 +1,6 @@
 """Fast, trustworthy mixed precision for custom PyTorch code."""
 
-from . import _native, nn, reference  # noqa: F401 (importing _native registers the ops)
+from . import _native, nn, reference, testing  # noqa: F401 (importing _native registers the ops)
 from ._high_precision import high_precision
 from .amp import autocast, autocast_function
 from .audit import audit
@@ -21,5 +21,6 @@ __all__ = [
     "reference",
     "rotary",
     "srelu",
+    "testing",
     "unpin",
 ]

@@ -1,0 +1,147 @@
+"""`precise.testing.gradcheck` on small kernels with one mistake planted in each backward.
+
+    python benchmarks/gradcheck_faults.py [--million]
+
+Like real kernels, these compute in float32 and round their results once.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from precise.testing import gradcheck
+
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+SHAPES = ((6, 10), (257, 257))
+
+Backward = Callable[..., Sequence[Tensor]]
+
+
+def kernel(forward: Callable[..., Tensor], backward: Backward) -> Callable[..., Tensor]:
+    """A Function from `forward(*inputs)` and `backward(grad, *inputs)`."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Tensor) -> Tensor:
+            ctx.save_for_backward(*inputs)
+            return forward(*(x.float() for x in inputs)).to(inputs[0].dtype)
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+            inputs = ctx.saved_tensors
+            found = backward(grad.float(), *(x.float() for x in inputs))
+            return tuple(g.to(x.dtype) for g, x in zip(found, inputs, strict=True))
+
+    return Kernel.apply
+
+
+@dataclass(frozen=True)
+class Planted:
+    forward: Callable[..., Tensor]
+    right: Backward
+    wrong: Backward
+    # The shapes of the inputs, given that of the first.
+    shapes: Callable[[tuple[int, int]], Sequence[tuple[int, ...]]] = lambda shape: [shape]
+
+    def inputs(self, shape: tuple[int, int], dtype: torch.dtype, seed: int = 0) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(seed)
+        return [
+            torch.randn(size, generator=generator).to(dtype).requires_grad_()
+            for size in self.shapes(shape)
+        ]
+
+
+def _silu_backward(g: Tensor, x: Tensor) -> list[Tensor]:
+    return [g * x.sigmoid() * (1 + x * (1 - x.sigmoid()))]
+
+
+def _sin_backward_without_tail(g: Tensor, x: Tensor) -> list[Tensor]:
+    grad = g * x.cos()
+    grad[-1, -1] = 0
+    return [grad]
+
+
+def srelu(x: Tensor) -> Tensor:
+    right, left = 0.75 + 0.5 * (x - 0.75), -0.75 + 0.1 * (x + 0.75)
+    return torch.where(x >= 0.75, right, torch.where(x <= -0.75, left, x))
+
+
+def _srelu_backward(left: float, right: float) -> Backward:
+    return lambda g, x: [g * torch.where(x >= 0.75, right, torch.where(x <= -0.75, left, 1.0))]
+
+
+FAULTS = {
+    "dropped term (SiLU)": Planted(F.silu, _silu_backward, lambda g, x: [g * x.sigmoid()]),
+    "swapped gradients (a * b)": Planted(
+        torch.mul,
+        lambda g, a, b: [g * b, g * a],
+        lambda g, a, b: [g * a, g * b],
+        lambda shape: [shape, shape],
+    ),
+    "wrong last element (sin)": Planted(
+        torch.sin, lambda g, x: [g * x.cos()], _sin_backward_without_tail
+    ),
+    "missing reduction (x + bias)": Planted(
+        torch.add,
+        lambda g, x, bias: [g, g.sum(0)],
+        lambda g, x, bias: [g, g[0]],
+        lambda shape: [shape, shape[1:]],
+    ),
+    "ignores grad_output (mean of squares)": Planted(
+        lambda x: x.square().mean(),
+        lambda g, x: [g * 2 * x / x.numel()],
+        lambda g, x: [2 * x / x.numel()],
+    ),
+    "slopes swapped (SReLU)": Planted(srelu, _srelu_backward(0.1, 0.5), _srelu_backward(0.5, 0.1)),
+}
+
+
+def planted_faults() -> None:
+    print("| Fault | Oracle | Right: pass | Right: fail | Wrong: fail | Wrong: pass |")
+    print("|---|---|---|---|---|---|")
+    for name, fault in FAULTS.items():
+        for oracle, reference in (("differences", None), ("reference", fault.forward)):
+            right, wrong = (
+                [
+                    gradcheck(
+                        kernel(fault.forward, backward),
+                        fault.inputs(shape, dtype, seed=1),
+                        reference=reference,
+                        raise_exception=False,
+                    ).verdict
+                    for dtype in DTYPES
+                    for shape in SHAPES
+                ]
+                for backward in (fault.right, fault.wrong)
+            )
+            print(
+                f"| {name} | {oracle} | {right.count('pass')}/{len(right)} | {right.count('fail')} "
+                f"| {wrong.count('fail')}/{len(wrong)} | {wrong.count('pass')} |"
+            )
+
+
+def million_elements() -> None:
+    print("| Function | dtype | Verdict | Resolution | Calls | CPU time |")
+    print("|---|---|---|---|---|---|")
+    functions = {"SReLU": srelu, "mean of squares": lambda x: x.square().mean()}
+    for name, fn in functions.items():
+        for dtype in (torch.float32, torch.bfloat16):
+            x = torch.randn(10**6, generator=torch.Generator().manual_seed(0)).to(dtype)
+            start = time.process_time()
+            report = gradcheck(fn, x.requires_grad_(), raise_exception=False)
+            print(
+                f"| {name} | {dtype} | {report.verdict} | {report.resolution:.2g} | {report.calls} "
+                f"| {time.process_time() - start:.0f} s |"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--million", action="store_true", help="count calls on a large input")
+    (million_elements if parser.parse_args().million else planted_faults)()
