@@ -36,8 +36,8 @@ SCALE_ERRORS = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.2}
 FIRST_SAMPLES, MAX_ELEMENTS = 24, 4096
 # The other faults, and the search for stock's tolerances, use one case in this many.
 STRIDE = 8
-STOCK_STEPS = (1e-3, 1e-2, 1e-1)
-STOCK_TOLERANCES = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
+STOCK_STEPS = (1e-3, 1e-2, 1e-1, 0.25)
+STOCK_TOLERANCES = (3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 
 Function = Callable[..., tuple[Tensor, ...]]
 Fault = Callable[[Tensor], Tensor]

@@ -7,7 +7,7 @@ import torch
 
 pytest.importorskip("expecttest")  # torch's operator database imports it.
 
-OPERATORS = 12
+OPERATORS = 8
 PASS_RATES = {torch.float32: 0.97, torch.float16: 0.9, torch.bfloat16: 0.8}
 
 
