@@ -1,7 +1,10 @@
 """Modules built on the ops."""
 
+from ._calibrate import calibrate
+from ._lazy_srelu import LazySReLU
 from ._linear import Linear
+from ._replace import replace_activations
 from ._rotary import Rotary
 from ._srelu import SReLU
 
-__all__ = ["Linear", "Rotary", "SReLU"]
+__all__ = ["LazySReLU", "Linear", "Rotary", "SReLU", "calibrate", "replace_activations"]

@@ -1,0 +1,210 @@
+import dataclasses
+import warnings
+from collections.abc import Iterable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from ..amp._nested import tensors_in
+from ._lazy_srelu import channel_shape
+from ._srelu import SReLU
+from ._trial import call, only_argument, trial
+
+_M = TypeVar("_M", bound=nn.Module)
+
+_RECTIFIERS = (nn.ReLU, nn.LeakyReLU, nn.PReLU)
+_CONVOLUTIONS = (
+    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
+    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+)
+_CHANNELS_SECOND = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.GroupNorm)
+_CHANNELS_LAST = (nn.Linear, nn.Bilinear, nn.Embedding)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Call:
+    """What one call of an activation asks of its replacement."""
+
+    shape: tuple[int, ...]
+    device: torch.device
+    dtype: torch.dtype
+    negative_infinity: bool
+
+
+def replace_activations(model: _M, example_inputs: Any, *, dim: int | None = None) -> _M:
+    """Swap ReLU, LeakyReLU and PReLU modules for SReLUs that start as the same function.
+
+    Each starts with thresholds ``(0, 1)`` and slopes ``(the old slope, 1)``, one set per channel.
+    A module that is called at several widths gets one set for all. A module that cannot be
+    replaced faithfully stays, and a warning says why. If the model raises, nothing is replaced.
+
+    Args:
+        model: Changed in place. Make the optimizer afterwards.
+        example_inputs: A tensor, a tuple of positional arguments or a dict of keyword arguments.
+            The model runs on them in eval mode, to show each activation's input.
+        dim: The channel dimension of those inputs. By default it is taken from the linear,
+            convolution or normalisation layer that ran last.
+
+    Returns:
+        ``model``, or its replacement if it is itself an activation.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"replace_activations: model must be a Module, got {type(model).__name__}")
+    if not isinstance(dim, int | None):
+        raise TypeError(f"replace_activations: dim must be an int or None, got {dim!r}")
+    names: dict[nn.Module, str]
+    names = {m: name or "model" for name, m in model.named_modules() if isinstance(m, _RECTIFIERS)}
+    if not names:
+        warnings.warn(
+            "replace_activations: the model has no ReLU, LeakyReLU or PReLU module. Calls of "
+            "functions such as F.relu cannot be replaced.",
+            stacklevel=2,
+        )
+        return model
+
+    calls, output = _observe(model, example_inputs, names, dim)
+    obstacles = {old: why for old in names if (why := _obstacle(old, calls[old]))}
+    in_place = [old for old in names if old not in obstacles and getattr(old, "inplace", False)]
+    for old in _needed_in_place(model, example_inputs, in_place, output):
+        obstacles[old] = "the model relies on its changing its input in place"
+    replacements = {old: _equivalent(old, calls[old]) for old in names if old not in obstacles}
+    if obstacles:
+        lines = "".join(f"\n  {names[old]}: {why}" for old, why in obstacles.items())
+        warnings.warn(f"replace_activations left these modules as they are:{lines}", stacklevel=2)
+
+    for name, old in list(model.named_modules(remove_duplicate=False)):
+        if name and old in replacements:
+            model.set_submodule(name, replacements[old])
+    _leave_fast_paths(model)
+    return cast(_M, replacements.get(model, model))
+
+
+def _channel_dim(layer: nn.Module, rank: int) -> int:
+    if isinstance(layer, _CONVOLUTIONS):
+        return rank - 1 - len(layer.kernel_size)  # The batch dimension is optional.
+    return 1 if isinstance(layer, _CHANNELS_SECOND) else rank - 1
+
+
+def _observe(
+    model: nn.Module, inputs: Any, names: dict[nn.Module, str], dim: int | None
+) -> tuple[dict[nn.Module, list[_Call]], Any]:
+    """Each activation's calls, and the model's output."""
+    calls: dict[nn.Module, list[_Call]] = {activation: [] for activation in names}
+    latest: dict[int, tuple[int, int]] = {}  # For each rank, a layer's channel dimension and size.
+
+    def after_layer(layer: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            channel_dim = _channel_dim(layer, output.dim())
+            latest[output.dim()] = channel_dim, output.shape[channel_dim]
+
+    def parameter_shape(activation: nn.Module, x: Tensor) -> tuple[int, ...]:
+        if isinstance(activation, nn.PReLU) and activation.weight.numel() > 1:
+            return channel_shape(x.shape, 1)
+        if dim is not None:
+            if not -x.dim() <= dim < x.dim():
+                raise ValueError(
+                    f"replace_activations: dim is {dim}, but the input of {names[activation]} "
+                    f"has shape {tuple(x.shape)}"
+                )
+            return channel_shape(x.shape, dim)
+        if x.dim() in latest:
+            channel_dim, size = latest[x.dim()]
+            if x.shape[channel_dim] == size:
+                return channel_shape(x.shape, channel_dim)
+        # Dimension 1 of three is as often a sequence, whose length may change.
+        return (1,) if x.dim() in (0, 1, 3) else channel_shape(x.shape, 1)
+
+    def before_activation(activation: nn.Module, args: Any, kwargs: Any) -> None:
+        x = only_argument(args, kwargs)
+        infinite = not x.is_meta and bool(x.isneginf().any())
+        calls[activation].append(_Call(parameter_shape(activation, x), x.device, x.dtype, infinite))
+
+    with trial(model) as undo:
+        for module in model.modules():
+            if module in names:
+                hook = module.register_forward_pre_hook(before_activation, with_kwargs=True)
+                undo.enter_context(hook)
+            elif isinstance(module, _CONVOLUTIONS + _CHANNELS_SECOND + _CHANNELS_LAST):
+                undo.enter_context(module.register_forward_hook(after_layer))
+        model.eval()
+        return calls, call(model, inputs)
+
+
+def _initial_slope(activation: nn.Module) -> float:
+    if isinstance(activation, nn.PReLU):
+        return float(activation.init)
+    return float(getattr(activation, "negative_slope", 0))
+
+
+def _obstacle(activation: nn.Module, calls: list[_Call]) -> str | None:
+    """Why no SReLU can stand in for `activation`."""
+    if type(activation).forward not in [kind.forward for kind in _RECTIFIERS]:
+        return f"{type(activation).__name__} has a forward of its own"
+    if activation._forward_hooks or activation._forward_pre_hooks:
+        return "it has hooks, which would be lost"
+    if not calls:
+        return "the example inputs did not reach it in eval mode"
+    if not all(c.dtype.is_floating_point for c in calls):
+        return "its input is not floating-point"
+    if len({c.device for c in calls}) > 1:
+        return "it is called on several devices"
+    slopes = activation.weight if isinstance(activation, nn.PReLU) else [_initial_slope(activation)]
+    if len(slopes) > 1 and len({c.shape for c in calls}) > 1:
+        return "it has a slope per channel and inputs of several ranks"
+    if any(c.negative_infinity for c in calls) and 0 in slopes:
+        return "its input holds -inf, which a slope of 0 would turn into NaN"
+    return None
+
+
+def _needed_in_place(
+    model: nn.Module, inputs: Any, activations: list[Any], output: Any
+) -> list[nn.Module]:
+    """Those of the in-place `activations` whose overwriting of their input shows in the output."""
+
+    def matter(suspects: Iterable[Any]) -> bool:
+        with trial(model) as undo:
+            for activation in suspects:
+                undo.callback(setattr, activation, "inplace", activation.inplace)
+                activation.inplace = False
+            model.eval()
+            actual, expected = tensors_in(call(model, inputs)), tensors_in(output)
+        try:  # Not bit for bit, since some kernels differ from run to run.
+            torch.testing.assert_close(actual, expected, equal_nan=True)
+        except AssertionError:
+            return True
+        return False
+
+    if not activations or not matter(activations):
+        return []
+    # Two of them may overwrite one tensor, so those found harmless stay out of place.
+    harmless: list[Any] = []
+    for activation in activations:
+        if not matter([*harmless, activation]):
+            harmless.append(activation)
+    return [activation for activation in activations if activation not in harmless]
+
+
+def _equivalent(old: nn.Module, calls: list[_Call]) -> SReLU:
+    shape = calls[0].shape if len({c.shape for c in calls}) == 1 else (1,)
+    dtype = torch.float64 if any(c.dtype == torch.float64 for c in calls) else torch.float32
+    # A right slope of 1 makes any right threshold the identity. At 1, `1 + (x - 1)` is also exact,
+    # and inputs reach it, which they must for the right piece to get a gradient.
+    new = SReLU(shape, (0, 1), (_initial_slope(old), 1), device=calls[0].device, dtype=dtype)
+    if isinstance(old, nn.PReLU):
+        with torch.no_grad():
+            new.alpha_l.copy_(old.weight.reshape(shape if old.weight.numel() > 1 else ()))
+    return new.train(old.training)
+
+
+def _leave_fast_paths(model: nn.Module) -> None:
+    """In inference, torch's encoder would go on using the ReLU that it was constructed with."""
+
+    def has_srelu(module: nn.Module) -> bool:
+        return isinstance(getattr(module, "activation", None), SReLU)
+
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer) and has_srelu(module):
+            module.activation_relu_or_gelu = 0
+        elif isinstance(module, nn.TransformerEncoder) and any(map(has_srelu, module.layers)):
+            module.use_nested_tensor = False
