@@ -1,6 +1,7 @@
 """Fast, trustworthy mixed precision for custom PyTorch code."""
 
 from . import _native, nn, reference, testing  # noqa: F401 (importing _native registers the ops)
+from ._decompositions import decompositions
 from ._high_precision import high_precision
 from .amp import autocast, autocast_function
 from .audit import audit
@@ -13,6 +14,7 @@ __all__ = [
     "autocast_function",
     "cast",
     "check_pins",
+    "decompositions",
     "high_precision",
     "linear",
     "nn",
