@@ -1,16 +1,4 @@
-"""Pins under DDP and FSDP, on two gloo ranks that talk over loopback.
-
-Starting the ranks costs more than all the scenarios, so one launch runs them all (this file is its
-own worker script) and each test reads one outcome.
-"""
-
-import json
-import os
-import subprocess
-import sys
-import traceback
-from datetime import timedelta
-from pathlib import Path
+"""Pins under DDP and FSDP, on two gloo ranks."""
 
 import pytest
 import torch
@@ -18,8 +6,8 @@ import torch.distributed as dist
 from torch import nn
 
 import precise
+from ranks import RANKS, assert_passes
 
-RANKS = 2
 BF16, F64 = torch.bfloat16, torch.float64
 
 
@@ -166,45 +154,6 @@ SCENARIOS = [
 ]
 
 
-def work(rank, folder):
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    timeout = timedelta(minutes=10)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    outcomes = {}
-    for scenario in SCENARIOS:
-        try:
-            scenario()
-            outcomes[scenario.__name__] = "passed"
-        except (Exception, pytest.fail.Exception):
-            outcomes[scenario.__name__] = traceback.format_exc()
-    (folder / f"{rank}.json").write_text(json.dumps(outcomes))
-    dist.barrier()
-    dist.destroy_process_group()
-
-
-@pytest.fixture(scope="module")
-def outcomes(tmp_path_factory):
-    if not (dist.is_available() and dist.is_gloo_available()):
-        pytest.skip("needs the gloo backend")
-    folder = tmp_path_factory.mktemp("ranks")
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, __file__, str(rank), folder], env=env)
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [rank.wait(timeout=1200) for rank in ranks] == [0] * RANKS
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
-
-
-@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
-def test_on_two_ranks(outcomes, name):
-    for outcome in outcomes:
-        assert outcome[name] == "passed", outcome[name]
-
-
-if __name__ == "__main__":
-    work(int(sys.argv[1]), Path(sys.argv[2]))
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_on_two_ranks(scenario):
+    assert_passes(scenario)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import _vmap
+from . import _sharding, _vmap
 from ._build import cache, compiler, cuda
 
 OPS = ("srelu", "rotary", "linear", "cast")
@@ -60,6 +60,7 @@ except compiler.BuildError as error:
         setattr(torch.ops.precise, name, _unavailable)
 else:
     _vmap.register()
+    _sharding.register()
     if cuda.why_unwanted() is None and cuda.gpu_models() and (reason := why_no_cuda()):
         warnings.warn(
             f"precise has no CUDA kernels ({reason}), so CUDA tensors take a slow path.",
