@@ -9,6 +9,8 @@ namespace precise::cpu::PRECISE_ISA {
 template <class From, class To>
 void cast_elements(const From* x, To* out, int64_t size) {
   for_each_overlapping_block(size, [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+    prefetch(x + i, kPrefetchBytes);
+    prefetch(out + i, kPrefetchBytes);
     access.store(out + i, convert_block<To>(access.load(x + i)));
   });
 }

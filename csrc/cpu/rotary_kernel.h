@@ -6,104 +6,121 @@
 
 namespace precise::cpu::PRECISE_ISA {
 
-// Picks lanes from the concatenation of `first` and `second`.
-template <int... kIndex, class V>
-PRECISE_INLINE V shuffle(V first, V second) {
-#ifdef __clang__
-  return __builtin_shufflevector(first, second, kIndex...);
-#else
-  return __builtin_shuffle(first, second, decltype(first < second){kIndex...});
-#endif
-}
-
-// (a0 b0 a1 b1), (a2 b2 a3 b3) -> (a0 a1 a2 a3), (b0 b1 b2 b3)
-template <class V, int... kLane>
-PRECISE_INLINE Pair<V> unzip(V first, V second, std::integer_sequence<int, kLane...>) {
-  return {shuffle<2 * kLane...>(first, second), shuffle<2 * kLane + 1 ...>(first, second)};
-}
-
-// The inverse of unzip.
-template <class V, int... kLane>
-PRECISE_INLINE Pair<V> zip(V a, V b, std::integer_sequence<int, kLane...>) {
-  constexpr int n = sizeof...(kLane);
-  return {
-      shuffle<kLane / 2 + kLane % 2 * n...>(a, b),
-      shuffle<(n + kLane) / 2 + kLane % 2 * n...>(a, b)};
-}
-
 // Reads and writes the block of pairs that starts at pair `i` of a row.
 template <class T, bool kInterleaved>
 struct PairAccess {
-  using W = opmath_t<T>;
-  static constexpr int n = kBlockVectors<W>;
-  static constexpr std::make_integer_sequence<int, kLanes<W>> lanes{};
+  using Pairs = Pair<Block<opmath_t<T>>>;
 
   int64_t pairs;
 
   template <class Access>
-  PRECISE_INLINE Pair<Block<W>> load(const T* row, int64_t i, Access access) const {
+  PRECISE_INLINE Pairs load(const T* row, int64_t i, Access access) const {
     if constexpr (kInterleaved) {
-      const auto [head, tail] = halves(access);
-      const Block<W> raw[] = {head.load(row + 2 * i), tail.load(row + 2 * i + kBlockSize)};
-      Pair<Block<W>> x;
-      for (int v = 0; v < n; ++v) {
-        const Block<W>& from = raw[2 * v / n];
-        const auto [a, b] = unzip(from[2 * v % n], from[2 * v % n + 1], lanes);
-        x.a[v] = a;
-        x.b[v] = b;
-      }
-      return x;
+      const auto [head, tail] = spanned(access);
+      return exchange_halves(
+          {head.template load<Order::kEvenOdd>(row + 2 * i),
+           tail.template load<Order::kEvenOdd>(row + 2 * i + kBlockSize)});
     } else {
       return {access.load(row + i), access.load(row + pairs + i)};
     }
   }
 
-  template <class Access>
-  PRECISE_INLINE void store(T* row, int64_t i, Access access, const Pair<Block<W>>& y) const {
+  template <Nans kNans, class Access>
+  PRECISE_INLINE void store(T* row, int64_t i, Access access, const Pairs& y) const {
     if constexpr (kInterleaved) {
-      Block<W> raw[2];
-      for (int v = 0; v < n; ++v) {
-        const auto [first, second] = zip(y.a[v], y.b[v], lanes);
-        raw[2 * v / n][2 * v % n] = first;
-        raw[2 * v / n][2 * v % n + 1] = second;
-      }
-      const auto [head, tail] = halves(access);
-      head.store(row + 2 * i, raw[0]);
-      tail.store(row + 2 * i + kBlockSize, raw[1]);
+      const auto [head, tail] = spanned(access);
+      const Pairs blocks = exchange_halves(y);
+      head.template store<Order::kEvenOdd, kNans>(row + 2 * i, blocks.a);
+      tail.template store<Order::kEvenOdd, kNans>(row + 2 * i + kBlockSize, blocks.b);
     } else {
-      access.store(row + i, y.a);
-      access.store(row + pairs + i, y.b);
+      access.template store<Order::kNatural, kNans>(row + i, y.a);
+      access.template store<Order::kNatural, kNans>(row + pairs + i, y.b);
     }
+  }
+
+  // Goes between two blocks in even-odd order and their even and their odd elements, either way.
+  PRECISE_INLINE static Pairs exchange_halves(const Pairs& blocks) {
+    constexpr int half = kBlockVectors<opmath_t<T>> / 2;
+    Pairs result = blocks;
+    for (int v = 0; v < half; ++v) {
+      result.a[half + v] = blocks.b[v];
+      result.b[v] = blocks.a[half + v];
+    }
+    return result;
   }
 
  private:
   // A block of interleaved pairs spans two blocks of elements.
-  PRECISE_INLINE static Pair<WholeBlock> halves(WholeBlock) {
+  PRECISE_INLINE static Pair<WholeBlock> spanned(WholeBlock) {
     return {};
   }
 
-  PRECISE_INLINE static Pair<PartialBlock> halves(PartialBlock access) {
+  PRECISE_INLINE static Pair<PartialBlock> spanned(PartialBlock access) {
     const int64_t head = std::min<int64_t>(2 * access.size, kBlockSize);
     return {{head}, {2 * access.size - head}};
   }
 };
 
 template <class T, class W, bool kInterleaved>
-void rotate_row(const RotaryArgs& args, const T* x, const W* cos, const W* sin, T* out) {
-  const PairAccess<T, kInterleaved> row{args.pairs};
-  const W sign = args.inverse ? -1 : 1;
-  for_each_overlapping_block(args.pairs, [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
-    const auto narrow = row.load(x, i, access);
-    Block<W> a = convert_block<W>(narrow.a);
-    Block<W> b = convert_block<W>(narrow.b);
-    const Block<W> c = access.load(cos + i);
-    const Block<W> s = access.load(sin + i);
-    for (int v = 0; v < kBlockVectors<W>; ++v) {
-      const auto y = rotate<Vector<W>>({a[v], b[v]}, c[v], s[v] * sign);
-      a[v] = y.a;
-      b[v] = y.b;
+struct RowRotation {
+  static constexpr bool kRoundsTwice = sizeof(T) == 2 && sizeof(W) == 8;
+
+  PairAccess<T, kInterleaved> row;
+  W sign;  // of sin
+  const T* x;
+  const W* cos;
+  const W* sin;
+  T* out;
+
+  // Turns the block that starts at pair `i`. Returns whether it has to be turned again, with care.
+  template <bool kCareful, class Access>
+  PRECISE_INLINE bool turn(int64_t i, Access access) const {
+    const auto turn_vector = [&](int v, Vector<W> a, Vector<W> b) PRECISE_INLINE_LAMBDA {
+      return rotate<Vector<W>>(
+          {a, b}, in_register(access.load_vector(cos + i, v)),
+          access.load_vector(sin + i, v) * sign);
+    };
+    auto block = row.load(x, i, access);
+    for (int v = 0; v < kBlockVectors<opmath_t<T>>; ++v) {
+      if constexpr (std::is_same_v<W, opmath_t<T>>) {
+        const auto y = turn_vector(v, block.a[v], block.b[v]);
+        block.a[v] = y.a;
+        block.b[v] = y.b;
+      } else {
+        const auto a = to_doubles(block.a[v]);
+        const auto b = to_doubles(block.b[v]);
+        const auto first = turn_vector(2 * v, a[0], b[0]);
+        const auto second = turn_vector(2 * v + 1, a[1], b[1]);
+        block.a[v] = narrow<kCareful>(first.a, second.a);
+        block.b[v] = narrow<kCareful>(first.b, second.b);
+      }
     }
-    row.store(out, i, access, {convert_block<T>(a), convert_block<T>(b)});
+    if constexpr (kRoundsTwice && !kCareful) {
+      row.template store<Nans::kShort>(out, i, access, block);
+      const auto stored = kInterleaved ? row.exchange_halves(block) : block;
+      return needs_care<T>(stored.a) || needs_care<T>(stored.b);
+    } else {
+      row.template store<Nans::kAny>(out, i, access, block);
+      return false;
+    }
+  }
+
+  template <class Access>
+  __attribute__((noinline)) static void turn_with_care(RowRotation self, int64_t i, Access access) {
+    self.template turn<kRoundsTwice>(i, access);
+  }
+};
+
+template <class T, class W, bool kInterleaved>
+void rotate_row(const RotaryArgs& args, const T* x, const W* cos, const W* sin, T* out) {
+  const RowRotation<T, W, kInterleaved> rotation{
+      {args.pairs}, args.inverse ? W{-1} : W{1}, x, cos, sin, out};
+  for_each_overlapping_block(args.pairs, [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+    prefetch(x + 2 * i, kPrefetchBytes);
+    prefetch(out + 2 * i, kPrefetchBytes);
+    if (__builtin_expect(rotation.template turn<false>(i, access), false)) {
+      rotation.turn_with_care(rotation, i, access);
+    }
   });
   std::copy(x + 2 * args.pairs, x + args.features, out + 2 * args.pairs);
 }

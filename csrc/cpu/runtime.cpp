@@ -1,5 +1,6 @@
 #include "cpu/runtime.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <c10/util/Exception.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -27,6 +28,10 @@ const char* isa_name(Isa isa) {
   return isa == Isa::kAvx512 ? "avx512" : isa == Isa::kAvx2 ? "avx2" : kBaselineName;
 }
 
+int64_t thread_count() {
+  return at::get_num_threads();
+}
+
 // at::parallel_for is a template that is silently serial without -fopenmp, and with that flag it
 // may start a second OpenMP runtime. torch_parallel_for is the same loop, compiled into libtorch.
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body) {
@@ -38,7 +43,8 @@ void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, 
     (*static_cast<decltype(body)*>(context))(begin, end);
   };
   const auto status = torch_parallel_for(0, count, grain, call, &body);
-  TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "precise: torch's thread pool failed");
+  TORCH_CHECK(
+      status == AOTI_TORCH_SUCCESS, "precise: a CPU kernel failed, most likely for lack of memory");
 }
 
 }  // namespace precise::cpu

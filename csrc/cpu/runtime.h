@@ -26,7 +26,9 @@ const char* isa_name(Isa isa);
 // Elements of cheap work that are worth waking a thread for; at::internal::GRAIN_SIZE.
 inline constexpr int64_t kGrainSize = 32768;
 
-// Splits [0, count) among torch's threads. `body` must not throw.
+int64_t thread_count();
+
+// Splits [0, count) among torch's threads. If `body` throws, so does this.
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
 
 }  // namespace precise::cpu

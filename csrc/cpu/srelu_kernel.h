@@ -7,217 +7,284 @@
 
 namespace precise::cpu::PRECISE_ISA {
 
-// Runs the tasks of one thread.
+// The pass itself, over a run of consecutive elements.
 template <class T, SreluPass kPass>
-class SreluWorker {
+class SreluStream {
+ public:
   using W = opmath_t<T>;
   using V = Vector<W>;
+  static constexpr Order kOrder = kCheapestOrder<T>;
   static constexpr bool kSums = kPass == SreluPass::kAllGrads;
 
- public:
-  explicit SreluWorker(const SreluArgs& args) : args_(args), shape_(args.shape) {
+  explicit SreluStream(const SreluArgs& args) : args_(args) {
     if (args.uniform_grad) {
       uniform_grad_.fill(*static_cast<const T*>(args.grad));
     }
   }
 
-  void run_planes(const SreluPlan::Task& task) const {
-    // See Note [Accuracy of the parameter gradients].
-    constexpr int64_t kRunSize = kMaxNarrowTerms * kLanes<W>;
-
-    for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
-      for (int64_t channel = task.channels.begin; channel < task.channels.end; ++channel) {
-        PerParameter<V> parameters;
-        for (int k = 0; k < kSreluParameters; ++k) {
-          parameters[k] = splat(args_.parameter<W>(k, channel));
-        }
-        const auto same = [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; };
-        const int64_t begin = (row * shape_.channels + channel) * shape_.inner + task.inner.begin;
-        const int64_t size = task.inner.size();
-        if constexpr (kSums) {
-          PerParameter<Doubles> totals{};
-          for (int64_t done = 0; done < size; done += kRunSize) {
-            PerParameter<V> sums{};
-            run(begin + done, std::min(kRunSize, size - done), same,
-                [&](int64_t, V grad, V x, const auto& p)
-                    PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
-            for (int k = 0; k < kSreluParameters; ++k) {
-              totals[k] += widen(sums[k]);
-            }
-          }
-          for (int k = 0; k < kSreluParameters; ++k) {
-            slot(task, channel)[k] += sum_lanes(totals[k]);
-          }
-        } else {
-          run(begin, size, same, nullptr);
-        }
-      }
-    }
+  // Makes every NaN in the results one of Nans::kShort. They come from x, the gradient, an invalid
+  // operation or a parameter, and only a parameter can have more bits than T.
+  PRECISE_INLINE W parameter(int k, int64_t channel) const {
+    const W value = args_.parameter<W>(k, channel);
+    return value == value ? value : std::numeric_limits<W>::quiet_NaN();
   }
 
-  void run_columns(const SreluPlan::Task& task, int64_t row_channels) const {
-    const int64_t width = task.channels.size() * shape_.inner;
-    const int64_t padded_width = round_up(width, kBlockSize);
-
-    Columns<W> parameters;
-    for (int k = 0; k < kSreluParameters; ++k) {
-      for_each_channel(task, [&](int64_t channel, int64_t column) {
-        std::fill_n(&parameters[k][column], shape_.inner, args_.parameter<W>(k, channel));
-      });
-      std::fill(parameters[k].begin() + width, parameters[k].begin() + padded_width, W{0});
-    }
-    const auto run_rows = [&](Range rows, const auto& accumulate) PRECISE_INLINE_LAMBDA {
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        const int64_t begin = (row * row_channels + task.channels.begin) * shape_.inner;
-        run(
-            begin, std::min(width, shape_.size() - begin),
-            [&](int64_t column) PRECISE_INLINE_LAMBDA { return load_columns(parameters, column); },
-            accumulate);
-      }
-    };
-
-    if constexpr (kSums) {
-      Columns<W> sums;
-      Columns<double> totals;
-      for (int k = 0; k < kSreluParameters; ++k) {
-        std::fill_n(sums[k].begin(), padded_width, W{0});
-        std::fill_n(totals[k].begin(), padded_width, 0.0);
-      }
-      // See Note [Accuracy of the parameter gradients].
-      for (int64_t row = task.rows.begin; row < task.rows.end; row += kMaxNarrowTerms) {
-        run_rows(
-            {row, std::min(row + kMaxNarrowTerms, task.rows.end)},
-            [&](int64_t column, V grad, V x, const auto& p) PRECISE_INLINE_LAMBDA {
-              PerParameter<V> sum = load_columns(sums, column);
-              srelu_accumulate(grad, x, p, sum);
-              for (int k = 0; k < kSreluParameters; ++k) {
-                store_unaligned(&sums[k][column], sum[k]);
-              }
-            });
-        for (int k = 0; k < kSreluParameters; ++k) {
-          for (int64_t column = 0; column < padded_width; ++column) {
-            totals[k][column] += std::exchange(sums[k][column], W{0});
-          }
-        }
-      }
-      for_each_channel(task, [&](int64_t channel, int64_t first) {
-        PerParameter<double> total = slot(task, channel);
-        for (int64_t column = first; column < first + shape_.inner; ++column) {
-          for (int k = 0; k < kSreluParameters; ++k) {
-            total[k] += totals[k][column];
-          }
-        }
-        slot(task, channel) = total;
-      });
-    } else {
-      run_rows(task.rows, nullptr);
-    }
-  }
-
- private:
-  // One value per parameter and column. The padding keeps the arrays in different cache sets.
-  template <class U>
-  struct alignas(64) Columns : PerParameter<std::array<U, kMaxTileWidth + 64>> {};
-
-  PRECISE_INLINE static PerParameter<V> load_columns(const Columns<W>& from, int64_t column) {
-    PerParameter<V> values;
-    for (int k = 0; k < kSreluParameters; ++k) {
-      values[k] = load_unaligned<V>(&from[k][column]);
-    }
-    return values;
-  }
-
-  PRECISE_INLINE static Doubles widen(V sums) {
-    if constexpr (std::is_same_v<W, float>) {
-      const auto halves = to_doubles(sums);
-      return halves[0] + halves[1];
-    } else {
-      return sums;
-    }
-  }
-
-  PRECISE_INLINE static double sum_lanes(Doubles values) {
-    double sum = values[0];
-    for (int lane = 1; lane < kLanes<double>; ++lane) {
-      sum += values[lane];
-    }
-    return sum;
-  }
-
-  PerParameter<double>& slot(const SreluPlan::Task& task, int64_t channel) const {
-    return reinterpret_cast<PerParameter<double>*>(
-        args_.scratch)[task.slot * shape_.channels + channel];
-  }
-
-  // Calls `f(channel, its first column)` across a tile.
-  template <class F>
-  PRECISE_INLINE void for_each_channel(const SreluPlan::Task& task, const F& f) const {
-    int64_t channel = task.channels.begin;
-    for (int64_t i = 0; i < task.channels.size(); ++i) {
-      f(channel, i * shape_.inner);
-      channel = channel + 1 == shape_.channels ? 0 : channel + 1;
-    }
-  }
-
-  // The pass itself, over `size` elements from `begin` on. `parameters_at` and `accumulate` take
-  // an offset from `begin`.
+  // `parameters_at` and `accumulate` take an offset from `begin`. Memory is prefetched `ahead`
+  // bytes in advance, unless that is zero.
   template <class ParametersAt, class Accumulate>
   PRECISE_INLINE void run(
       int64_t begin,
       int64_t size,
+      int64_t ahead,
       const ParametersAt& parameters_at,
-      const Accumulate& accumulate) const {
+      const Accumulate& accumulate) {
     // Lanes past the end hold NaN, which falls in the middle piece and so adds to no sum.
     constexpr W kPadding = std::numeric_limits<W>::quiet_NaN();
+    // A uniform gradient or an unwanted result is one block, on which a mask keeps the offset.
+    const bool has_grad = kPass != SreluPass::kValue && !args_.uniform_grad;
+    const bool has_out = !kSums || args_.out;
     const T* x = args_.x.as<T>() + begin;
-    T* out = args_.out ? static_cast<T*>(args_.out) + begin : nullptr;
-    const bool streams_grad = kPass != SreluPass::kValue && !args_.uniform_grad;
-    const T* grad = streams_grad ? static_cast<const T*>(args_.grad) + begin : uniform_grad_.data();
-    const int64_t grad_mask = streams_grad ? -1 : 0;
+    const T* grad = has_grad ? static_cast<const T*>(args_.grad) + begin : uniform_grad_.data();
+    T* out = has_out ? static_cast<T*>(args_.out) + begin : discarded_.data();
+    const int64_t grad_mask = has_grad ? -1 : 0;
+    const int64_t out_mask = has_out ? -1 : 0;
 
-    const auto body = [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
-      const Block<W> in = access.load(x + i, kPadding);
+    for_each_block(size, [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+      if (ahead) {
+        prefetch(x + i, ahead);
+        prefetch(out + (i & out_mask), ahead);
+        if constexpr (kPass != SreluPass::kValue) {
+          prefetch(grad + (i & grad_mask), ahead);
+        }
+      }
+      const Block<W> in = access.template load<kOrder>(x + i, kPadding);
       Block<W> result;
       if constexpr (kPass != SreluPass::kValue) {
-        result = access.load(grad + (i & grad_mask));
+        result = access.template load<kOrder>(grad + (i & grad_mask));
       }
       for (int v = 0; v < kBlockVectors<W>; ++v) {
         const PerParameter<V> parameters = parameters_at(i + v * kLanes<W>);
-        if constexpr (kSums) {
-          accumulate(i + v * kLanes<W>, result[v], in[v], parameters);
-        }
         if constexpr (kPass == SreluPass::kValue) {
           result[v] = srelu_value(in[v], parameters);
         } else {
-          result[v] *= srelu_slope(in[v], parameters);
+          const V g = result[v];
+          result[v] = in_register(g * srelu_slope(in[v], parameters));
+          if constexpr (kSums) {
+            accumulate(i + v * kLanes<W>, g, in[v], parameters);
+          }
         }
       }
-      if (!kSums || out) {
-        access.store(out + i, result);
+      access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
+    });
+  }
+
+ private:
+  const SreluArgs& args_;
+  std::array<T, kBlockSize> uniform_grad_{};
+  std::array<T, kBlockSize> discarded_;
+};
+
+// The scratch array is [slots, channels, kSreluParameters].
+inline double* srelu_sums(const SreluArgs& args, int64_t slot, int64_t channel) {
+  return args.scratch + (slot * args.shape.channels + channel) * kSreluParameters;
+}
+
+template <class T, SreluPass kPass>
+void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
+  using Stream = SreluStream<T, kPass>;
+  using V = typename Stream::V;
+  // See Note [Accuracy of the parameter gradients].
+  constexpr int64_t kRunSize = kMaxNarrowTerms * kLanes<typename Stream::W>;
+
+  Stream stream(args);
+  const int64_t size = task.inner.size();
+  for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
+    for (int64_t channel = task.channels.begin; channel < task.channels.end; ++channel) {
+      PerParameter<V> parameters;
+      for (int k = 0; k < kSreluParameters; ++k) {
+        parameters[k] = splat(stream.parameter(k, channel));
       }
-    };
-    if constexpr (kSums) {
-      for_each_block(size, body);
+      const auto same = [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; };
+      const int64_t begin =
+          (row * args.shape.channels + channel) * args.shape.inner + task.inner.begin;
+      if constexpr (Stream::kSums) {
+        PerParameter<Doubles> totals{};
+        for (int64_t done = 0; done < size; done += kRunSize) {
+          PerParameter<V> sums{};
+          stream.run(
+              begin + done, std::min(kRunSize, size - done), kPrefetchBytes, same,
+              [&](int64_t, V grad, V x, const auto& p)
+                  PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
+          for (int k = 0; k < kSreluParameters; ++k) {
+            totals[k] += fold_to_doubles(sums[k]);
+          }
+        }
+        for (int k = 0; k < kSreluParameters; ++k) {
+          srelu_sums(args, task.slot, channel)[k] += sum_lanes(totals[k]);
+        }
+      } else {
+        stream.run(begin, size, kPrefetchBytes, same, nullptr);
+      }
+    }
+  }
+}
+
+// Runs one thread's tasks by columns. Consecutive tasks on one tile share its set-up.
+template <class T, SreluPass kPass>
+class SreluColumns {
+  using Stream = SreluStream<T, kPass>;
+  using W = typename Stream::W;
+  using V = typename Stream::V;
+
+ public:
+  SreluColumns(const SreluArgs& args, const SreluPlan& plan)
+      : args_(args), stream_(args), row_size_(plan.channels.size * args.shape.inner) {}
+
+  void run(const SreluPlan::Task& task) {
+    if (task.channels.begin != tile_.begin) {
+      set_up(task.channels);
+    }
+    if constexpr (Stream::kSums) {
+      for (auto& totals : totals_) {
+        std::fill_n(totals.begin(), padded_width_, 0.0);
+      }
+      // See Note [Accuracy of the parameter gradients].
+      for (int64_t row = task.rows.begin; row < task.rows.end; row += kMaxNarrowTerms) {
+        run_rows({row, std::min(row + kMaxNarrowTerms, task.rows.end)});
+        move_sums_to_totals();
+      }
+      add_totals_to(task.slot);
     } else {
-      for_each_overlapping_block(size, body);
+      run_rows(task.rows);
+    }
+  }
+
+ private:
+  // One value per parameter and column, each block in the stream's order. The padding keeps the
+  // arrays in different cache sets.
+  template <class U>
+  using Table = PerParameter<std::array<U, kMaxTileWidth + 64>>;
+
+  void set_up(Range tile) {
+    tile_ = tile;
+    width_ = tile.size() * args_.shape.inner;
+    padded_width_ = round_up(width_, kBlockSize);
+    for (int k = 0; k < kSreluParameters; ++k) {
+      W* values = parameters_[k].data();
+      for_each_channel([&](int64_t channel, int64_t column) {
+        // Whole vectors overshoot into columns that are written later, or into the padding.
+        const V value = splat(stream_.parameter(k, channel));
+        for (int64_t i = 0; i < args_.shape.inner; i += kLanes<W>) {
+          store_unaligned(values + column + i, value);
+        }
+      });
+      std::fill(values + width_, values + padded_width_, W{0});
+      if constexpr (Stream::kOrder == Order::kEvenOdd) {
+        for (int64_t i = 0; i < padded_width_; i += kBlockSize) {
+          store_block(values + i, to_even_odd(load_block(values + i)));
+        }
+      }
+      if constexpr (Stream::kSums) {
+        std::fill_n(sums_[k].begin(), padded_width_, W{0});
+      }
+    }
+  }
+
+  void run_rows(Range rows) {
+    // The processor cannot foresee the jump to a tile's next row. Whole rows it follows by itself,
+    // and the tables keep its load units busy enough.
+    const int64_t ahead = width_ < row_size_ ? row_size_ * sizeof(T) : 0;
+    const int64_t size = args_.shape.size();
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t begin = row * row_size_ + tile_.begin * args_.shape.inner;
+      stream_.run(
+          begin, std::min(width_, size - begin), ahead,
+          [&](int64_t column) PRECISE_INLINE_LAMBDA {
+            PerParameter<V> values;
+            for (int k = 0; k < kSreluParameters; ++k) {
+              values[k] = in_register(load_unaligned<V>(&parameters_[k][column]));
+            }
+            return values;
+          },
+          [&](int64_t column, V grad, V x, const auto& parameters) PRECISE_INLINE_LAMBDA {
+            const PerParameter<V> terms = srelu_terms(grad, x, parameters);
+            for (int k = 0; k < kSreluParameters; ++k) {
+              W* sum = &sums_[k][column];
+              store_unaligned(sum, load_unaligned<V>(sum) + terms[k]);
+            }
+          });
+    }
+  }
+
+  void move_sums_to_totals() {
+    for (int k = 0; k < kSreluParameters; ++k) {
+      for (int64_t i = 0, width = padded_width_; i < width; i += kBlockSize) {
+        const Block<double> sums = convert_block<double>(load_block(&sums_[k][i]));
+        Block<double> totals = load_block(&totals_[k][i]);
+        for (int v = 0; v < kBlockVectors<double>; ++v) {
+          totals[v] += sums[v];
+        }
+        store_block(&totals_[k][i], totals);
+        store_block(&sums_[k][i], Block<W>{});
+      }
+    }
+  }
+
+  void add_totals_to(int64_t slot) {
+    if constexpr (Stream::kOrder == Order::kEvenOdd) {
+      for (auto& totals : totals_) {
+        for (int64_t i = 0; i < padded_width_; i += kBlockSize) {
+          store_block(&totals[i], to_natural(load_block(&totals[i])));
+        }
+      }
+    }
+    for_each_channel([&](int64_t channel, int64_t first) {
+      PerParameter<double> sums{};
+      for (int64_t column = first; column < first + args_.shape.inner; ++column) {
+        for (int k = 0; k < kSreluParameters; ++k) {
+          sums[k] += totals_[k][column];
+        }
+      }
+      for (int k = 0; k < kSreluParameters; ++k) {
+        srelu_sums(args_, slot, channel)[k] += sums[k];
+      }
+    });
+  }
+
+  // Calls `f(channel, its first column)` across the tile.
+  template <class F>
+  PRECISE_INLINE void for_each_channel(const F& f) const {
+    int64_t channel = tile_.begin;
+    for (int64_t i = 0; i < tile_.size(); ++i) {
+      f(channel, i * args_.shape.inner);
+      channel = channel + 1 == args_.shape.channels ? 0 : channel + 1;
     }
   }
 
   const SreluArgs& args_;
-  const SreluShape shape_;
-  std::array<T, kBlockSize> uniform_grad_{};
+  Stream stream_;
+  const int64_t row_size_;
+  Range tile_{-1, -1};
+  int64_t width_ = 0;
+  int64_t padded_width_ = 0;
+  alignas(64) Table<W> parameters_;
+  alignas(64) Table<W> sums_;
+  alignas(64) Table<double> totals_;
 };
 
 template <SreluPass kPass>
 void run_srelu_pass(const SreluArgs& args, const SreluPlan& plan) {
   visit(args.x.dtype, [&](auto type) {
+    using T = decltype(type);
     parallel_for(plan.tasks(), 1, [&](int64_t begin, int64_t end) {
-      const SreluWorker<decltype(type), kPass> worker(args);
-      for (int64_t task = begin; task < end; ++task) {
-        if (plan.by_columns) {
-          worker.run_columns(plan[task], plan.channels.size);
-        } else {
-          worker.run_planes(plan[task]);
+      if (plan.by_columns) {
+        const auto columns = std::make_unique<SreluColumns<T, kPass>>(args, plan);
+        for (int64_t task = begin; task < end; ++task) {
+          columns->run(plan[task]);
+        }
+      } else {
+        for (int64_t task = begin; task < end; ++task) {
+          run_srelu_planes<T, kPass>(args, plan[task]);
         }
       }
     });
@@ -228,7 +295,6 @@ inline void srelu_forward(const SreluArgs& args) {
   run_srelu_pass<SreluPass::kValue>(args, plan_srelu(args.shape, /*with_sums=*/false));
 }
 
-// The scratch array is [slots, channels, kSreluParameters].
 inline int64_t srelu_scratch_size(const SreluArgs& args) {
   return plan_srelu(args.shape, /*with_sums=*/true).slots() * args.shape.channels *
          kSreluParameters;

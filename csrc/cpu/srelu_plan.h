@@ -6,8 +6,10 @@
 
 namespace precise::cpu::PRECISE_ISA {
 
-// The widest tile of columns. Its parameters and running sums have to stay in cache.
-inline constexpr int64_t kMaxTileWidth = 1024;
+// A tile of columns this wide has its tables in L1. With many rows, a wider one is faster all the
+// same, because memory is read in longer runs.
+inline constexpr int64_t kTileWidth = 1024;
+inline constexpr int64_t kMaxTileWidth = 4 * kTileWidth;
 
 struct Range {
   int64_t begin;
@@ -37,7 +39,7 @@ struct Split {
 };
 
 // A task is a box of rows, channels and inner elements. Tasks that share their channels write
-// their sums to different *slots*, which are added up in order afterwards. The plan depends on the
+// their sums to different *slots*, which are added up in order afterwards. The slots depend on the
 // shape alone, so the bits do not depend on the number of threads.
 struct SreluPlan {
   struct Task {
@@ -63,9 +65,10 @@ struct SreluPlan {
   }
 
   Task operator[](int64_t task) const {
-    const int64_t slot = task / channels.count;
-    return {
-        rows[slot / inner.count], channels[task % channels.count], inner[slot % inner.count], slot};
+    // Planes go in memory order. Columns go down one tile after another, to share its set-up.
+    const int64_t slot = by_columns ? task % slots() : task / channels.count;
+    const int64_t tile = by_columns ? task / slots() : task % channels.count;
+    return {rows[slot / inner.count], channels[tile], inner[slot % inner.count], slot};
   }
 };
 
@@ -92,11 +95,11 @@ inline SreluPlan plan_srelu(const SreluShape& shape, bool with_sums) {
 
   // Tiles are whole channels wide and, where that fits, whole blocks too.
   int64_t repeats = 1;
-  int64_t tile_channels = kMaxTileWidth / shape.inner;
-  if (period <= kMaxTileWidth) {
+  int64_t tile_channels = kTileWidth / shape.inner;
+  if (period <= kTileWidth) {
     const int64_t aligned = kBlockSize / std::gcd<int64_t>(period, kBlockSize);
     repeats = round_up(ceil_div(kMinTileWidth, period), aligned);
-    repeats = std::min({repeats, kMaxTileWidth / period, shape.outer});
+    repeats = std::min({repeats, kTileWidth / period, shape.outer});
     tile_channels = shape.channels * repeats;
   } else {
     const int64_t aligned = kBlockSize / std::gcd<int64_t>(shape.inner, kBlockSize);
@@ -105,9 +108,15 @@ inline SreluPlan plan_srelu(const SreluShape& shape, bool with_sums) {
   const int64_t min_rows = std::max(
       {kMinTileRows, task_size / (tile_channels * shape.inner),
        with_sums ? ceil_div(kMinSlotElements, repeats * shape.inner) : 1});
-  return {
-      true, Split::at_least(ceil_div(shape.outer, repeats), min_rows),
-      Split(shape.channels * repeats, tile_channels), Split(shape.inner, shape.inner)};
+  const Split rows = Split::at_least(ceil_div(shape.outer, repeats), min_rows);
+  const int64_t row_channels = shape.channels * repeats;
+  if (rows.size >= 4 * kMinTileRows) {
+    // Channels are summed apart, so this use of the number of threads changes no bit.
+    const int64_t tasks = rows.count * ceil_div(row_channels, tile_channels);
+    tile_channels *=
+        std::clamp<int64_t>(tasks / (2 * thread_count()), 1, kMaxTileWidth / kTileWidth);
+  }
+  return {true, rows, Split(row_channels, tile_channels), Split(shape.inner, shape.inner)};
 }
 
 }  // namespace precise::cpu::PRECISE_ISA

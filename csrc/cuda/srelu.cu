@@ -7,6 +7,9 @@
 namespace precise::cuda {
 namespace {
 
+// Limits the registers, so that one block can compute while another waits for memory.
+constexpr int kSreluMinBlocks = 2;
+
 template <class T>
 using PerLane = std::array<PerParameter<opmath_t<T>>, kPackLanes<T>>;
 
@@ -69,7 +72,7 @@ __device__ __forceinline__ PerLane<T> run_srelu_packs(
 }
 
 template <class T, SreluPass kPass>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kSreluMinBlocks)
     srelu_planes_kernel(const __grid_constant__ SreluArgs args, const SreluPlan plan) {
   constexpr int N = kPackLanes<T>;
   const SreluShape& shape = args.shape;
@@ -180,7 +183,7 @@ __device__ __forceinline__ void reduce_srelu_tile(
 }
 
 template <class T, SreluPass kPass>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, kSreluMinBlocks)
     srelu_columns_kernel(const __grid_constant__ SreluArgs args, const SreluPlan plan) {
   using W = opmath_t<T>;
   constexpr int N = kPackLanes<T>;

@@ -45,29 +45,45 @@ void for_each_slab(
 // A reusable matrix in the arithmetic's dtype. Slabs that have that dtype already bypass it.
 class SlabBuffer {
  public:
-  SlabBuffer(const CastKernels& kernels, ScalarType dtype) : kernels_(kernels), dtype_(dtype) {}
+  SlabBuffer(const LinearKernels& kernels, ScalarType dtype) : kernels_(kernels), dtype_(dtype) {}
 
   Tensor read(const Tensor& slab) {
     if (slab.scalar_type() == dtype_) {
       return as_matrix(slab, dtype_);
     }
     const Tensor& wide = resized_for(slab);
-    cast_into(kernels_, slab, wide.view(slab.sizes()));
+    cast_into(kernels_.cast, slab, wide.view(slab.sizes()));
     return wide;
   }
 
   // Has `fill` compute a matrix, and rounds it once into the contiguous `slab`.
   template <class Fill>
   void write(const Tensor& slab, const Fill& fill) {
+    if (slab.size(-1) <= kernels_.max_thin_columns && row_count(slab) >= kernels_.min_slab_rows) {
+      write_by_columns(slab, fill);
+      return;
+    }
     const bool direct = slab.scalar_type() == dtype_;
     Tensor wide = direct ? as_matrix(slab, dtype_) : resized_for(slab);
     fill(wide);
     if (!direct) {
-      cast_into(kernels_, wide.view(slab.sizes()), slab);
+      cast_into(kernels_.cast, wide.view(slab.sizes()), slab);
     }
   }
 
  private:
+  template <class Fill>
+  void write_by_columns(const Tensor& slab, const Fill& fill) {
+    const Tensor columns = resized_for(slab).view({slab.size(-1), row_count(slab)});
+    Tensor wide = columns.t();
+    fill(wide);
+    const Tensor rounded = cast_if_needed(columns, slab.scalar_type());
+    const Tensor matrix = as_matrix(slab, slab.scalar_type());
+    for (int64_t column = 0; column < matrix.size(1); ++column) {
+      matrix.select(1, column).copy_(rounded[column]);  // ATen's own transpose is serial
+    }
+  }
+
   const Tensor& resized_for(const Tensor& slab) {
     if (!matrix_.defined()) {
       matrix_ = at::empty({0}, slab.options().dtype(dtype_));
@@ -75,7 +91,7 @@ class SlabBuffer {
     return matrix_.resize_({row_count(slab), slab.size(-1)});
   }
 
-  const CastKernels& kernels_;
+  const LinearKernels& kernels_;
   const ScalarType dtype_;
   Tensor matrix_;
 };
@@ -99,8 +115,8 @@ Tensor run_linear(
       x.scalar_type(), weight, dtype_if_defined(or_undefined(bias)), out.scalar_type());
   const Tensor wide_weight = cast_if_needed(weight, dtype).t();
   const Tensor wide_bias = cast_if_needed(or_undefined(bias), dtype);
-  SlabBuffer input(kernels.cast, dtype);
-  SlabBuffer output(kernels.cast, dtype);
+  SlabBuffer input(kernels, dtype);
+  SlabBuffer output(kernels, dtype);
   for_each_slab(std::array{x, out}, slab_rows(kernels, wide_weight), [&](const auto& slab) {
     output.write(slab[1], [&](Tensor& y) {
       if (wide_bias.defined()) {
@@ -134,8 +150,8 @@ LinearGrads run_linear_backward(
   };
   const Tensor weight_sum = new_sum(grad_weight);
   const Tensor bias_sum = new_sum(grad_bias);
-  SlabBuffer grads(kernels.cast, dtype);
-  SlabBuffer inputs(kernels.cast, dtype);  // a slab of x, then of its gradient
+  SlabBuffer grads(kernels, dtype);
+  SlabBuffer inputs(kernels, dtype);  // a slab of x, then of its gradient
   const std::array tensors{grad_output, mask[1] ? *x : Tensor(), grad_x};
   for_each_slab(tensors, slab_rows(kernels, wide_weight), [&](const auto& slab) {
     const Tensor grad = grads.read(slab[0]);

@@ -12,6 +12,9 @@ struct LinearKernels {
   // the whole weight for each slab.
   int64_t slab_bytes;
   int64_t min_slab_rows;
+  // A product with at most this many columns is computed transposed. BLAS vectorises along a row
+  // of the result, and takes twice as long if that is very short.
+  int64_t max_thin_columns;
 };
 
 void register_linear(torch::Library& library, const LinearKernels& kernels);

@@ -42,17 +42,22 @@ PRECISE_INLINE V srelu_slope(V x, const PerParameter<V>& p) {
 // into a float32 sum before they move it to a float64 one, whose error is negligible.
 inline constexpr int kMaxNarrowTerms = 24;
 
-// Adds one element's terms to the sums from which srelu_parameter_grad makes gradients. Terms are
+// One element's terms of the sums from which srelu_parameter_grad makes gradients. They are
 // selected, not multiplied by a mask, so that an infinity stays within its own piece.
 template <class V>
-PRECISE_INLINE void srelu_accumulate(V grad, V x, const PerParameter<V>& p, PerParameter<V>& sums) {
+PRECISE_INLINE PerParameter<V> srelu_terms(V grad, V x, const PerParameter<V>& p) {
   const auto right = x >= p[kThresholdR];
   const auto left = !right && x <= p[kThresholdL];
   const V moment = grad * (x - (right ? p[kThresholdR] : p[kThresholdL]));
-  sums[kThresholdL] += left ? grad : V{};
-  sums[kThresholdR] += right ? grad : V{};
-  sums[kAlphaL] += left ? moment : V{};
-  sums[kAlphaR] += right ? moment : V{};
+  return {left ? grad : V{}, right ? grad : V{}, left ? moment : V{}, right ? moment : V{}};
+}
+
+template <class V>
+PRECISE_INLINE void srelu_accumulate(V grad, V x, const PerParameter<V>& p, PerParameter<V>& sums) {
+  const PerParameter<V> terms = srelu_terms(grad, x, p);
+  for (int k = 0; k < kSreluParameters; ++k) {
+    sums[k] += terms[k];
+  }
 }
 
 // The slope on the same side as `parameter`.

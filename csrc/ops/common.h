@@ -1,9 +1,15 @@
 // What the definitions of all ops share.
 #pragma once
 
+// GCC 12 sees an overflow that cannot happen where torch boxes a std::array<bool, N>.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wstringop-overflow"
+#endif
 #include <ATen/TensorOperators.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
+#pragma GCC diagnostic pop
 
 #include <array>
 #include <initializer_list>

@@ -46,11 +46,11 @@ def test_any_shape_strides_and_dtypes(device, data):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("leading", [(9001,), (3, 5003), (1201, 7)])
-def test_several_slabs_of_a_transposed_input(device, leading, dtype):
+@pytest.mark.parametrize(("leading", "outputs"), [((9001,), 9), ((3, 5003), 3), ((1201, 7), 1)])
+def test_several_slabs_of_a_transposed_input(device, leading, outputs, dtype):
     x = torch.randn(*reversed(leading), 120).to(device, dtype).transpose(0, -2)
-    layer = torch.nn.Linear(120, 9, device=device, dtype=torch.float64)
-    check(x, layer.weight, layer.bias, torch.randn(*leading, 9).to(device, dtype))
+    layer = torch.nn.Linear(120, outputs, device=device, dtype=torch.float64)
+    check(x, layer.weight, layer.bias, torch.randn(*leading, outputs).to(device, dtype))
 
 
 def test_result_and_gradient_are_rounded_once(device):

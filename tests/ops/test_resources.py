@@ -18,6 +18,7 @@ LARGE = {
     "shared": Sample("srelu", ((400_003,), *[(1,)] * 4)),
     "planes": Sample("srelu", ((40, 6, 1601), *[(6, 1)] * 4)),
     "columns": Sample("srelu", ((9001, 40), *[(40,)] * 4)),
+    "wide_columns": Sample("srelu", ((2100, 2100), *[(2100,)] * 4)),
     "general": Sample("srelu", ((3, 70_001), (70_001,), (1,), (3, 1), ())),
     "rotary": Sample("rotary", ((50, 70, 64), (70, 32), (32,))),
 }

@@ -99,6 +99,23 @@ def test_more_rows_than_a_grid_dimension(device):
     check(torch.randn(65537, 2, device=device), *make_tables((65537, 1), device), True)
 
 
+@each_pairing
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_rare_midpoints_and_nans_in_any_lane(device, dtype, interleaved):
+    """One awkward result per row, so that no other makes its block take the careful path."""
+    table = oracle.magnitudes(dtype)
+    midpoints = torch.from_numpy((table[:-1] + table[1:])[::7] / 2)
+    nans = torch.tensor([-1, 2**63 - 1] * 40).view(torch.float64)
+    awkward = torch.cat([midpoints * (1 + 2**-40), midpoints * (1 - 2**-40), nans])
+    cos, sin = make_tables((len(awkward), 40), "cpu")
+    rows = torch.arange(len(awkward))
+    cos[rows, rows % 40] = awkward
+    x = torch.zeros(len(awkward), 80, dtype=dtype)
+    for side, features in enumerate(oracle.pair_indices(40, interleaved)):
+        x[side::2, features] = 1
+    check(x.to(device), cos.to(device), sin.to(device), interleaved, wanted=(False,) * 3)
+
+
 @pytest.mark.parametrize("features", [2, 64])
 def test_the_result_is_rounded_once(device, features):
     x = torch.ones(features, dtype=torch.bfloat16, device=device)

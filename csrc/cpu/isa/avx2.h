@@ -1,4 +1,4 @@
-// The conversions of cpu/isa/baseline.h in AVX2 and F16C.
+// The functions of cpu/isa/baseline.h in AVX2 and F16C.
 #pragma once
 
 #include "cpu/isa/prelude.h"
@@ -23,10 +23,19 @@ PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
   return bits_as<Bits32>(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(from)));
 }
 
-PRECISE_INLINE Bits16 upper_halves(Bits32 first, Bits32 second) {
-  const __m256i by_128_bit_lane =
-      _mm256_packus_epi32(bits_as<__m256i>(first >> 16), bits_as<__m256i>(second >> 16));
+PRECISE_INLINE Bits16 unordered(Floats a, Floats b) {
+  return bits_as<Bits16>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+}
+
+PRECISE_INLINE Bits16 unalternate(Bits16 values) {
+  const __m256i by_128_bit_lane = _mm256_shuffle_epi8(
+      bits_as<__m256i>(values), _mm256_broadcastsi128_si256(_mm_setr_epi8(
+                                    0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15)));
   return bits_as<Bits16>(_mm256_permute4x64_epi64(by_128_bit_lane, _MM_SHUFFLE(3, 1, 2, 0)));
+}
+
+PRECISE_INLINE bool any_lane(Bits16 mask) {
+  return _mm256_movemask_epi8(bits_as<__m256i>(mask)) != 0;
 }
 
 PRECISE_INLINE std::array<Doubles, 2> to_doubles(Floats v) {

@@ -1,4 +1,4 @@
-// The conversions of cpu/isa/baseline.h in the AVX-512 subsets that torch requires.
+// The functions of cpu/isa/baseline.h in the AVX-512 subsets that torch requires.
 #pragma once
 
 // GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
@@ -32,10 +32,20 @@ PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
   return bits_as<Bits32>(_mm512_cvtepu16_epi32(load_unaligned<__m256i>(from)));
 }
 
-PRECISE_INLINE Bits16 upper_halves(Bits32 first, Bits32 second) {
-  const __m256i low = _mm512_cvtepi32_epi16(bits_as<__m512i>(first >> 16));
-  const __m256i high = _mm512_cvtepi32_epi16(bits_as<__m512i>(second >> 16));
-  return bits_as<Bits16>(_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1));
+PRECISE_INLINE Bits16 unordered(Floats a, Floats b) {
+  return bits_as<Bits16>(_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q)));
+}
+
+constexpr int pick_evens_first(int lane, int lanes) {
+  return 2 * lane % lanes + 2 * lane / lanes;
+}
+
+PRECISE_INLINE Bits16 unalternate(Bits16 values) {
+  return shuffle<pick_evens_first>(values, values);
+}
+
+PRECISE_INLINE bool any_lane(Bits16 mask) {
+  return _mm512_movepi16_mask(bits_as<__m512i>(mask)) != 0;
 }
 
 PRECISE_INLINE std::array<Doubles, 2> to_doubles(Floats v) {

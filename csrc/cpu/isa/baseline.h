@@ -1,6 +1,6 @@
 // What every processor of its architecture has: SSE2 on x86-64, NEON on Arm.
 //
-// An instruction set supplies the conversions below, for which compilers do not reliably find the
+// An instruction set supplies the functions below, for which compilers do not reliably find the
 // right instructions.
 #pragma once
 
@@ -36,12 +36,19 @@ PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
   return __builtin_convertvector(load_unaligned<Narrow>(from), Bits32);
 }
 
-// The upper 16 bits of each lane of `first`, then of `second`.
-PRECISE_INLINE Bits16 upper_halves(Bits32 first, Bits32 second) {
-  using Wide = uint32_t __attribute__((vector_size(32)));
-  const Wide both{first[0],  first[1],  first[2],  first[3],
-                  second[0], second[1], second[2], second[3]};
-  return __builtin_convertvector(both >> 16, Bits16);
+// All ones in the lanes where either is NaN.
+PRECISE_INLINE Bits16 unordered(Floats a, Floats b) {
+  return bits_as<Bits16>((a != a) | (b != b));
+}
+
+// (a0 b0 a1 b1) -> (a0 a1 b0 b1)
+PRECISE_INLINE Bits16 unalternate(Bits16 v) {
+  return Bits16{v[0], v[2], v[4], v[6], v[1], v[3], v[5], v[7]};
+}
+
+PRECISE_INLINE bool any_lane(Bits16 mask) {
+  const Bits64 words = bits_as<Bits64>(mask);
+  return (words[0] | words[1]) != 0;
 }
 
 PRECISE_INLINE std::array<Doubles, 2> to_doubles(Floats v) {
