@@ -2,7 +2,9 @@
 
 import argparse
 import importlib.util
+import multiprocessing
 from collections.abc import Collection, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import torch
@@ -45,6 +47,20 @@ def measure(case: Case, device: str, rounds: int, skipped: Collection[str]) -> I
         )
 
 
+def measure_all(case: Case, options: argparse.Namespace) -> list[report.Row]:
+    torch.manual_seed(0)
+    return list(measure(case, options.device, options.rounds, options.skip))
+
+
+def measure_apart(case: Case, options: argparse.Namespace) -> list[report.Row]:
+    """On the CPU, each case gets a new process. Whether a large temporary comes from the heap or
+    as fresh pages depends on what was freed before, and can change eager's time threefold."""
+    if options.device == "cuda":
+        return measure_all(case, options)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(measure_all, case, options).result()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
@@ -64,11 +80,10 @@ def main() -> None:
         parser.error("this needs at least one case, two rounds, and `precise` itself")
 
     options.out.mkdir(parents=True, exist_ok=True)
-    torch.manual_seed(0)
     rows: list[report.Row] = []
     for case in (progress := tqdm(cases, unit="case")):
         progress.set_description(f"{case.op} {title(case)}")
-        rows += measure(case, options.device, options.rounds, options.skip)
+        rows += measure_apart(case, options)
         tables = report.write_tables(rows, options.device, options.out)  # survives an interruption
     print(tables)
     if importlib.util.find_spec("matplotlib"):

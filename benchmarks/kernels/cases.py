@@ -96,8 +96,9 @@ def rotary_rivals(x: Tensor, interleaved: bool) -> dict[str, Rival]:
     eager = Rival(partial(eager_rotary, interleaved=interleaved), tables)
     return {
         "precise": Rival(partial(torch.ops.precise.rotary, interleaved=interleaved), tables),
+        "eager": eager,
         # Interleaved pairs are complex numbers, and one complex product beats six real ops.
-        "eager": Rival(complex_rotary, (torch.complex(*tables),)) if interleaved else eager,
+        "eager_best": Rival(complex_rotary, (torch.complex(*tables),)) if interleaved else eager,
         "compile": compiled(eager),
         "eager_narrow": Rival(eager.function, tuple(table.to(x.dtype) for table in tables)),
         "copy": COPY,
@@ -176,6 +177,7 @@ def full() -> Iterator[Case]:
     for dtype in torch.float32, torch.bfloat16, torch.float16:
         yield srelu(*SHARED, dtype)
         yield srelu("features", (32, 256), dtype)
+        yield srelu("features", (2048, 4096), dtype)
         yield srelu("planes", (1, 64, 56, 56), dtype)
         yield srelu("planes", (320, 64, 56, 56), dtype)
     for dtype in torch.float32, torch.float16:
