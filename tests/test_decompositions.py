@@ -106,7 +106,7 @@ def test_values_and_gradients(sample, x_dtype, only_x):
 def test_cast_rounds_once(dtype):
     x = hard_cases(dtype)
     expected = oracle.round_once(x.numpy(), dtype)
-    assert not torch.equal(x.to(dtype).nan_to_num(), expected.nan_to_num())
+    assert not torch.equal(x.float().to(dtype).nan_to_num(), expected.nan_to_num())
     program = decomposed(Calls(functools.partial(precise.cast, dtype=dtype)), x)
     assert_same_bits(program.module()(x), expected)
 
