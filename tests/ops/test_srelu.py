@@ -49,7 +49,6 @@ LAYOUTS = {
     "features": ((301, 72), (72,)),
     "few_odd_features": ((5003, 3), (3,)),
     "many_odd_features": ((70, 1031), (1031,)),
-    "wide_features": ((260, 9001), (9001,)),
     "one_row": ((1, 2500), (2500,)),
     "few_rows": ((3, 1027), (1027,)),
     "planes": ((3, 5, 40, 40), (5, 1, 1)),
@@ -76,6 +75,14 @@ def test_matches_the_oracle(device, dtype, layout):
     assert_same_bits(y, precise.reference.srelu(x, *parameters))
     only_x = run(x, parameters, grad, (True, False, False, False, False))[1][0]
     assert_same_bits(only_x, grads[0])
+
+
+@pytest.mark.not_emulated
+@each_dtype
+def test_many_rows_of_many_features(device, dtype):
+    """The CPU kernels widen their tiles for this."""
+    x, grad = torch.randn(2, 260, 9001).to(device, dtype)
+    check(x, make_parameters(9001, device), grad)
 
 
 @settings(max_examples=200)

@@ -1,0 +1,33 @@
+// Runs CUDA kernels on the host, one block at a time, with a fiber for each thread.
+//
+// A thread runs until it reaches a barrier, a shuffle or its end, and a warp runs as far as it can
+// before the next one starts. So a missing barrier lets one thread get as far ahead of another as
+// it ever could. A launch fails on:
+//   - an empty or oversized grid or block, or too much shared memory
+//   - a wide access that is misaligned
+//   - a write just past the shared memory asked for, all of which starts as NaNs
+//   - a barrier or shuffle that not all of its threads reach
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <set>
+#include <utility>
+
+namespace emulator {
+
+// Of blocks in a grid, warps in a block and lanes in a warp.
+enum class Order { kForward, kReverse, kShuffled };
+
+struct Settings {
+  Order order = Order::kForward;
+  // Only this many of a grid's last blocks run, to reach large offsets in little time.
+  int64_t last_blocks = INT64_MAX;
+};
+
+extern Settings settings;
+
+// The kernels that have run, and whether the launch made any wide access.
+extern std::set<std::pair<void*, bool>> launches;
+
+}  // namespace emulator

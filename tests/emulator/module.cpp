@@ -1,0 +1,23 @@
+// The emulator's controls, for backend.py.
+#include <dlfcn.h>
+#include <pybind11/pybind11.h>
+
+#include "emulator.h"
+#include "python/tuning.h"
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
+  precise::cuda::bind_tuning(module);
+  module.def("set_order", [](int order) { emulator::settings.order = emulator::Order{order}; });
+  // As (the kernel's address in the library's file, whether it made a wide access).
+  module.def("launches", [] {
+    pybind11::set launches;
+    for (const auto& [kernel, wide] : emulator::launches) {
+      Dl_info library;
+      dladdr(kernel, &library);
+      launches.add(
+          pybind11::make_tuple(
+              static_cast<char*>(kernel) - static_cast<char*>(library.dli_fbase), wide));
+    }
+    return launches;
+  });
+}

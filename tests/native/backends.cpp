@@ -1,0 +1,55 @@
+#include "backends.h"
+
+#include "check.h"
+#include "cpu/cast.h"
+#include "cpu/rotary.h"
+#include "cpu/srelu.h"
+#include "cuda/cast.h"
+#include "cuda/rotary.h"
+#include "cuda/srelu.h"
+
+using namespace precise;
+
+// Three threads, one after another.
+int64_t cpu::thread_count() {
+  return 3;
+}
+
+void cpu::parallel_for(int64_t count, int64_t, c10::function_ref<void(int64_t, int64_t)> body) {
+  const int64_t step = ceil_div(count, thread_count());
+  for (int64_t begin = 0; begin < count; begin += step) {
+    body(begin, std::min(begin + step, count));
+  }
+}
+
+template <class Args, cudaError_t (*kLaunch)(const Args&, cudaStream_t)>
+static void checked(const Args& args) {
+  const cudaError_t status = kLaunch(args, nullptr);
+  check(status == cudaSuccess, cudaGetErrorString(status));
+}
+
+Backend emulated_cuda() {
+  return {
+      "cuda",
+      {checked<CastArgs, cuda::cast>},
+      {checked<SreluArgs, cuda::srelu_forward>, checked<SreluArgs, cuda::srelu_backward>,
+       cuda::srelu_scratch_size},
+      {checked<RotaryArgs, cuda::rotary>, checked<RotaryTableGradArgs, cuda::rotary_table_grads>}};
+}
+
+std::vector<Backend> cpu_backends() {
+  using namespace cpu;
+  std::vector<Backend> found{
+      {"baseline", baseline::cast_kernels, baseline::srelu_kernels, baseline::rotary_kernels}};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) {
+    found.push_back({"avx2", avx2::cast_kernels, avx2::srelu_kernels, avx2::rotary_kernels});
+  }
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl")) {
+    found.push_back(
+        {"avx512", avx512::cast_kernels, avx512::srelu_kernels, avx512::rotary_kernels});
+  }
+#endif
+  return found;
+}

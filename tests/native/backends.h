@@ -1,0 +1,18 @@
+// Every set of kernels that can run on this machine without torch's runtime.
+#pragma once
+
+#include <vector>
+
+#include "args/cast.h"
+#include "args/rotary.h"
+#include "args/srelu.h"
+
+struct Backend {
+  const char* name;
+  precise::CastKernels cast;
+  precise::SreluKernels srelu;
+  precise::RotaryKernels rotary;
+};
+
+Backend emulated_cuda();
+std::vector<Backend> cpu_backends();
