@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from setuptools.command.build_py import build_py
 
 # An isolated build has no torch, by design: see pyproject.toml.
 SEES_TORCH = importlib.util.find_spec("torch") is not None
+WITH_BINARY = SEES_TORCH and os.environ.get("PRECISE_NO_BUILD") != "1"
 
 
 def build_binary() -> Path:
@@ -20,19 +22,22 @@ def build_binary() -> Path:
     )
     assert spec is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    return importlib.import_module("precise_build.cache").obtain()
+    cache = importlib.import_module("precise_build.cache")
+    try:
+        return cache.obtain()
+    except cache.compiler.BuildError as error:
+        sys.exit(f"precise: {error} PRECISE_NO_BUILD=1 installs without building.")
 
 
 class BuildPy(build_py):
     def run(self) -> None:
+        package = Path(self.build_lib, "precise")
+        shutil.rmtree(package, ignore_errors=True)  # or an earlier build's files would be shipped
         super().run()
         if self.editable_mode:  # the first import builds from the checkout, and follows its edits
             return
-        package = Path(self.build_lib, "precise")
-        for stale in "csrc", "_prebuilt":
-            shutil.rmtree(package / stale, ignore_errors=True)
         shutil.copytree("csrc", package / "csrc")
-        if SEES_TORCH:
+        if WITH_BINARY:
             library = build_binary()
             folder = package / "_prebuilt" / library.parent.name
             folder.mkdir(parents=True)
@@ -41,7 +46,7 @@ class BuildPy(build_py):
 
 class MaybeBinaryDistribution(Distribution):
     def has_ext_modules(self) -> bool:
-        return SEES_TORCH
+        return WITH_BINARY
 
 
 setup(

@@ -29,6 +29,18 @@ def _import(library: Path) -> ModuleType:
     return extension
 
 
+def _load() -> ModuleType:
+    may_build = os.environ.get("PRECISE_NO_BUILD") != "1"
+    library = cache.obtain(may_build=may_build)
+    try:
+        return _import(library)
+    except compiler.BuildError:
+        # A wheel's binary can match torch and still need a newer C library than this machine's.
+        if not library.is_relative_to(cache.BUNDLED):
+            raise
+    return _import(cache.obtain(may_build=may_build, may_be_bundled=False))
+
+
 def _unavailable(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(failure)
 
@@ -51,7 +63,7 @@ module: ModuleType | None = None
 failure: str | None = None
 
 try:
-    module = _import(cache.obtain(may_build=os.environ.get("PRECISE_NO_BUILD") != "1"))
+    module = _load()
 except compiler.BuildError as error:
     # The pure-Python tools still work. The ops give this cause, not "operator does not exist".
     failure = f"precise's ops are unavailable: {error}"
@@ -61,7 +73,7 @@ except compiler.BuildError as error:
 else:
     _vmap.register()
     _sharding.register()
-    if cuda.why_unwanted() is None and cuda.gpu_models() and (reason := why_no_cuda()):
+    if cuda.why_unwanted() is None and cuda.has_gpu() and (reason := why_no_cuda()):
         warnings.warn(
             f"precise has no CUDA kernels ({reason}), so CUDA tensors take a slow path.",
             RuntimeWarning,

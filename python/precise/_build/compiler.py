@@ -6,6 +6,7 @@ what it has built. A child process keeps all of that away from the user's.
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,9 +16,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import cuda, sources
 
 MODULE_NAME = "_precise_C"
+# Checked here and not by pip, which would replace an older torch. See pyproject.toml.
+OLDEST_TORCH = (2, 11)
 
 _WORKER = """
 import json, sys
@@ -25,21 +30,33 @@ sys.path[:], arguments = json.loads(sys.argv[1])
 from torch.utils import cpp_extension
 cpp_extension.load(**arguments, verbose=True)
 """
+# What a compiler or a linker says went wrong. If neither does, the log ends with Python's error.
+_ERROR = re.compile(r"\b(error|fatal)( #\S+| *):|^(\S*/)?ld(\.\w+)?: |Killed")
 
 
 class BuildError(RuntimeError):
     """Gives the cause of a failed build, and the fix."""
 
 
+def _search_path() -> str:
+    # pip's ninja lies beside the interpreter, which is not on PATH unless the venv is active.
+    return os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+
+
 def check_tools() -> None:
-    compiler = os.environ.get("CXX", "c++")
+    if tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH:
+        oldest = ".".join(map(str, OLDEST_TORCH))
+        raise BuildError(f"torch {torch.__version__} is too old. Install {oldest} or later.")
     if sys.platform == "win32":
         raise BuildError("MSVC lacks the vector extensions that the kernels use. Use WSL.")
-    if not all(shutil.which(word) for word in shlex.split(compiler)[:1]):
+    compiler = os.environ.get("CXX", "c++")  # may be a command, such as `ccache g++`
+    if not shutil.which(compiler.strip().partition(" ")[0], path=_search_path()):
         raise BuildError(
             f"the C++ compiler `{compiler}` was not found. Install GCC or Clang (on Debian: "
             "`apt install g++`), or set CXX to one."
         )
+    if not shutil.which("ninja", path=_search_path()):
+        raise BuildError("ninja was not found. Run `pip install ninja`.")
     headers = Path(sysconfig.get_path("include", scheme="posix_prefix"))
     if not (headers / "Python.h").exists():
         raise BuildError(
@@ -53,7 +70,7 @@ def compile_extension(folder: Path, toolkit: cuda.Toolkit | None, log: Path) -> 
     flags = list(sources.CXX_FLAGS)
     environment = {}
     if toolkit is not None:
-        architectures = cuda.architectures()
+        architectures = cuda.architectures(toolkit)
         environment = {"CUDA_HOME": str(toolkit.home), "TORCH_CUDA_ARCH_LIST": architectures}
         flags.append(shlex.quote(f'-DPRECISE_CUDA_ARCHITECTURES="{architectures}"'))
     units = sources.write_units(folder, sources.units(cuda=toolkit is not None, python=True))
@@ -70,12 +87,11 @@ def compile_extension(folder: Path, toolkit: cuda.Toolkit | None, log: Path) -> 
 
 
 def _run_worker(arguments: Mapping[str, Any], environment: Mapping[str, str], log: Path) -> None:
-    # pip's ninja lies beside the interpreter, which is not on PATH unless the venv is active.
-    path = os.pathsep.join([*os.get_exec_path(), sysconfig.get_path("scripts")])
+    log.unlink(missing_ok=True)  # the compilers of a killed build may still be writing to it
     with log.open("w") as output:
         result = subprocess.run(
             [sys.executable, "-c", _WORKER, json.dumps([list(map(str, sys.path)), arguments])],
-            env={**os.environ, **environment, "PATH": path},
+            env={**os.environ, **environment, "PATH": _search_path()},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
@@ -83,7 +99,7 @@ def _run_worker(arguments: Mapping[str, Any], environment: Mapping[str, str], lo
         )
     if result.returncode != 0:
         lines = log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if "error" in line.lower()] or lines[-3:]
+        errors = [line for line in lines if _ERROR.search(line)] or lines[-1:]
         raise BuildError(
             "the build failed:\n"
             + "".join(f"  {line[:300]}\n" for line in errors[:3])

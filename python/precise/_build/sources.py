@@ -17,7 +17,9 @@ CSRC = _PACKAGE / "csrc" if (_PACKAGE / "csrc").is_dir() else _PACKAGE.parents[1
 CXX_FLAGS = ["-O3", "-ffp-contract=off", "-fno-semantic-interposition", "-Wall", "-Wextra"]
 NVCC_FLAGS = ["-O3", "--fmad=false", "--expt-relaxed-constexpr"]
 
-INSTRUCTION_SETS = ["baseline", "avx2", "avx512"] if platform.machine() == "x86_64" else ["baseline"]
+INSTRUCTION_SETS = (
+    ["baseline", "avx2", "avx512"] if platform.machine() == "x86_64" else ["baseline"]
+)
 
 
 def find(*patterns: str) -> list[str]:

@@ -1,0 +1,184 @@
+"""`import precise` in new processes, with the real lock and ninja but a stand-in compiler."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from install.machine import USE_AN_OP, wait_until
+from precise import _native
+
+# Forking spares seven imports of torch. The children share nothing of precise.
+EIGHT_IMPORTERS = """
+import os, torch
+for _ in range(8):
+    if os.fork() == 0:
+        import precise
+        works = precise._native.is_loaded() and precise.srelu(torch.zeros(1)).item() == 0
+        os.write(1, f"outcome: {works or precise._native.failure!r}\\n".encode())
+        os._exit(0)
+for _ in range(8):
+    os.wait()
+"""
+
+
+def import_eight_at_once(machine):
+    """Each one's outcome. The build cannot end until the seven others are waiting for it."""
+    machine.hold_the_linker()
+    log = machine.root / "output"
+    with log.open("a") as output:
+        process = machine.start(EIGHT_IMPORTERS, stdout=output, stderr=output)
+    wait_until(
+        lambda: len(re.findall("precise: (building|waiting)", log.read_text())) == 8, process
+    )
+    machine.release_the_linker()
+    assert process.wait() == 0
+    assert log.read_text().count(f"building CPU kernels for torch {torch.__version__}") == 1
+    assert machine.links == 1
+    return re.findall("outcome: (.*)", log.read_text())
+
+
+def files_in(folder):
+    return sorted(file.name for file in folder.iterdir() if file.name != "lock")
+
+
+def test_eight_importers_get_one_build_and_the_package_may_be_read_only(machine):
+    def package_files():
+        paths = [p for p in machine.package.rglob("*") if "__pycache__" not in p.parts]
+        return {path: path.is_file() and path.stat().st_mtime_ns for path in paths}
+
+    before = package_files()  # root ignores permissions, so look for writes as well
+    subprocess.run(["chmod", "-R", "a-w", machine.package], check=True)
+    assert import_eight_at_once(machine) == ["True"] * 8
+    assert package_files() == before
+    assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
+
+
+def test_eight_importers_share_one_failure_and_the_next_tries_again(machine):
+    machine.have_the_linker_run("echo 'ops.cpp:1:2: error: planted'; exit 1")
+    outcomes = import_eight_at_once(machine)
+    assert outcomes == outcomes[:1] * 8
+    for part in "error: planted", str(machine.cache / "cpu.log"), "Set CXX":
+        assert part in outcomes[0]
+    assert files_in(machine.cache) == ["cpu.failed", "cpu.log"]
+
+    machine.have_the_linker_run("")
+    machine.check(USE_AN_OP)
+    assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
+
+
+def test_a_killed_build_does_not_break_the_next_import(machine):
+    machine.hold_the_linker()
+    process = machine.start(USE_AN_OP, start_new_session=True, stderr=subprocess.DEVNULL)
+    try:
+        wait_until(lambda: list(machine.cache.glob("work-*/*.so")), process)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    assert not (machine.cache / "cpu.so").exists()
+
+    machine.release_the_linker()
+    machine.check(USE_AN_OP)
+    assert machine.links == 2
+    assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
+
+
+def test_without_a_compiler_the_ops_say_why_and_the_other_tools_work(machine):
+    code = """
+import pytest, torch, precise
+
+x = torch.ones(1, 2)
+for call in [
+    lambda: precise.srelu(x),
+    lambda: precise.nn.SReLU()(x),
+    lambda: precise.rotary(x, x[:, :1], x[:, :1]),
+    lambda: precise.linear(x, x),
+    lambda: precise.cast(x, torch.half),
+]:
+    with pytest.raises(RuntimeError, match="`no-such-compiler` was not found.*set CXX"):
+        call()
+
+model = precise.pin(torch.nn.Linear(2, 2), "bias").bfloat16()
+assert (model.weight.dtype, model.bias.dtype) == (torch.bfloat16, torch.float32)
+with precise.autocast(model, torch.bfloat16):
+    assert model(x).dtype == torch.bfloat16
+assert precise.high_precision(torch.square)(x.half() * 3).tolist() == [[9, 9]]
+assert precise.reference.srelu(x * 0).tolist() == [[0, 0]]
+assert "bias" in str(precise.audit(model, (x.bfloat16(),)))
+"""
+    result = machine.check(code, CXX="no-such-compiler")
+    assert "RuntimeWarning: precise's ops are unavailable" in result.stderr
+
+
+def test_a_binary_of_other_sources_is_never_loaded(machine):
+    """It would load without complaint, being the real one, so only the check can keep it out."""
+    machine.put_library(machine.cache)
+    machine.put_library(machine.package / "_prebuilt" / machine.cache.name)
+    with (machine.package / "csrc/math/srelu.h").open("a") as file:
+        file.write("// edited\n")
+    result = machine.run("-m", "precise", PRECISE_NO_BUILD="1")
+    assert result.returncode == 1
+    assert f"no binary matches torch {torch.__version__}" in result.stderr
+    assert "extension:" not in result.stdout
+    assert machine.links == 0
+
+
+def test_a_wheels_binary_that_cannot_load_gives_way_to_a_local_one(machine):
+    machine.put_library(machine.package / "_prebuilt" / machine.cache.name).write_text("damaged")
+    local = machine.put_library(machine.cache)
+    result = machine.run("-m", "precise", "build")
+    assert (result.returncode, result.stdout) == (0, f"{local}\n")
+
+
+def test_a_damaged_binary_is_named(tmp_path):
+    (library := tmp_path / "cpu.so").write_text("damaged")
+    with pytest.raises(RuntimeError, match=f"cannot load {re.escape(str(library))}.*Delete"):
+        _native._import(library)
+
+
+def test_the_command_says_what_is_in_use_and_why_cuda_is_not():
+    result = subprocess.run(
+        [sys.executable, "-m", "precise", "--require-cuda"], capture_output=True, text=True
+    )
+    facts = dict(re.findall(r"^(.*?): +(.*)$", result.stdout, re.MULTILINE))
+    assert facts["torch"].startswith(torch.__version__)
+    assert facts["extension"].startswith(_native.module.__file__)
+    assert facts["CPU kernels"].startswith(f"{_native.module.instruction_set} in use")
+    if architectures := _native.module.cuda_architectures:
+        assert (result.returncode, facts["CUDA kernels"]) == (0, f"built for {architectures}")
+    else:
+        assert result.returncode == 1
+        assert re.search("not a CUDA build|nvcc|PRECISE_NO_CUDA", facts["CUDA kernels"])
+
+
+def test_import_is_quiet_and_adds_only_the_standard_library():
+    """That rules out torch._dynamo, cpp_extension, setuptools, matplotlib and the like."""
+    code = """
+import sys, torch
+before = set(sys.modules)
+import precise
+assert not torch.cuda.is_initialized()
+print(*set(sys.modules) - before)
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    allowed = {"precise", *sys.stdlib_module_names}
+    added = [name for name in result.stdout.split() if not name.startswith("_sysconfigdata")]
+    assert [name for name in added if name.partition(".")[0] not in allowed] == []
+    assert "precise" not in result.stderr or torch.cuda.is_available()
+
+
+def test_the_real_build_gave_no_compiler_warning():
+    log = Path(_native.module.__file__).with_suffix(".log")
+    if "_prebuilt" in log.parts:
+        pytest.skip("a wheel's binary comes without its log")
+    text = log.read_text(errors="replace")
+    assert "-Wall" in text
+    assert re.findall(r".*\bwarning(?: #\S+| *):.*", text) == []
