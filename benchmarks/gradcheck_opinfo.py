@@ -192,9 +192,11 @@ def verdict(fn: Function, case: Case, **options: Any) -> str:
 
 
 def stock(fn: Function, case: Case, **options: float) -> str:
+    # Stock steps its inputs in place, and leaves them changed if the function raises.
+    inputs = [x.detach().clone().requires_grad_() for x in case.inputs]
     try:
         agrees = torch.autograd.gradcheck(
-            fn, case.inputs, raise_exception=False, check_undefined_grad=False, **options
+            fn, inputs, raise_exception=False, check_undefined_grad=False, **options
         )
     except (RuntimeError, ValueError):  # Its step left the domain.
         agrees = False
@@ -253,7 +255,9 @@ def summarise(results: dict[str, list[dict[str, Any]]]) -> None:
         ]
         groups += [(checker, checker, records) for checker in records[0]["verdicts"]]
         for label, checker, members in groups:
-            pairs = [record["verdicts"][checker] for record in members]
+            pairs = [
+                record["verdicts"][checker] for record in members if checker in record["verdicts"]
+            ]
             right, wrong = [p[0] for p in pairs], [p[1] for p in pairs if len(p) > 1]
             if right:
                 print(
@@ -277,20 +281,23 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--half", choices=["development", "held-out"], help="default: both")
+    names = [str(dtype).removeprefix("torch.") for dtype in SCALE_ERRORS]
+    parser.add_argument("--dtype", nargs="+", choices=names, default=names)
     parser.add_argument("--seed", type=int, default=0, help="draws other samples and values")
-    parser.add_argument("--stock", action="store_true", help="run torch.autograd.gradcheck too")
+    parser.add_argument("--stock", action="store_true", help="run stock too, on every second case")
     parser.add_argument("--json", type=Path, help="write every verdict to this file")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
 
     results = {}
-    for dtype in SCALE_ERRORS:
+    for dtype in [getattr(torch, name) for name in args.dtype]:
         chosen = [op for op in operators(dtype) if args.half in (None, half_of(op.full_name))]
         cases = [case for op in chosen if (case := draw(op, dtype, args.seed))]
         options = best_stock_options(cases) if args.stock else None
         print(f"{dtype}: {len(cases)} of {len(chosen)} operators have a sample; stock: {options}")
         results[str(dtype).removeprefix("torch.")] = [
-            measure(case, options, faults=k % STRIDE == 0) for k, case in enumerate(cases)
+            measure(case, options if k % 2 == 0 else None, faults=k % STRIDE == 0)
+            for k, case in enumerate(cases)
         ]
         if args.json:
             args.json.write_text(json.dumps(results, indent=1))

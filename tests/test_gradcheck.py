@@ -316,6 +316,11 @@ def test_a_gradient_that_cancels_to_rounding_noise(with_reference):
     assert gradcheck(fn, (randn(7), randn(seed=1)), reference=fn if with_reference else None)
 
 
+def test_ignoring_grad_output_is_not_mistaken_for_rounding_noise():
+    saturated = torch.tensor(-4.5, requires_grad=True)
+    assert not check(lambda x: Tamper.apply(x.erfc(), torch.ones_like), saturated)
+
+
 class Scale(torch.nn.Module):
     def __init__(self, detach):
         super().__init__()

@@ -410,14 +410,17 @@ class _Examination:
             return False
         return abs(mean / weight - expected) > bound + doubt / abs(weight)
 
+    def _ignores_grad_output(self) -> bool:
+        other = self.variable.gradient(-self.weights / 2)
+        return bool(self.gradient.any()) and torch.equal(other, self.gradient)
+
     def _mismatch(self, table: Comparisons, row: int) -> Mismatch:
         element, output = int(table.element[row]), int(table.output[row])
         source, divided = self._source(table, row)
         # One output's derivative is shown without the weight that it was taken with.
         weight = 1.0 if output == MANY else float(source.weights[output]) / divided
         pattern = table.pattern(self.shape) if self.connected else "no gradient"
-        other = self.variable.gradient(-self.weights / 2)
-        if self.gradient.any() and torch.equal(other, self.gradient):
+        if self._ignores_grad_output():
             pattern = "ignores grad_output"
         return Mismatch(
             self.name,
@@ -437,6 +440,7 @@ class _Examination:
         # Terms that cancel leave rounding noise, which does not scale with grad_output.
         again = self.variable.gradient(self.weights * 0.6875)[self.regular] / 0.6875
         is_noise = bool((again - gradient).norm() > gradient.norm() / 4)
+        is_noise &= not self._ignores_grad_output()
         return is_noise and 2 * self.tally["quiet"] >= self.tally["moved"]
 
     def conclude(self, reviews: int) -> Check:
