@@ -85,7 +85,8 @@ def seconds_alone(activation: type[nn.Module], device: torch.device) -> float:
             y = module(x)
         torch.autograd.grad(y, [x, *module.parameters()], grad.to(y.dtype))
 
-    return statistics.median(seconds(run, device) for _ in range(7))
+    times = [seconds(run, device) for _ in range(20)]
+    return statistics.median(times[10:])  # The first ones warm up the allocator.
 
 
 def main(arguments: list[str] | None = None) -> None:
