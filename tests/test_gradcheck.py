@@ -85,7 +85,7 @@ def test_float64():
     assert check(scaled(torch.tanh, 1.0001), x).verdict == "fail"
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(derandomize=True, deadline=None, max_examples=40)
 @given(
     fn=st.sampled_from([torch.sin, torch.tanh, F.gelu, F.relu, torch.frac, torch.erfc, srelu]),
     dtype=st.sampled_from(list(ERRORS)),

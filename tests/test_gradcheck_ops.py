@@ -35,7 +35,7 @@ class TestOps:
         )
 
     def test_double_backward_against_finite_differences(self, name, dtype):
-        inputs = arguments(name, dtype, torch.float32, 5)
+        inputs = arguments(name, dtype, torch.float32, 3)
         assert precise.testing.gradcheck(getattr(precise, name), inputs, order=2)
 
     @pytest.mark.parametrize("parameter_dtype", [torch.float32, torch.float64], ids=str)

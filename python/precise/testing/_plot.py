@@ -46,7 +46,7 @@ def plot(report: "Report") -> "Figure":
         values.legend()
         errors.axhline(1, color="grey", linewidth=0.8)
         errors.set_yscale("symlog", linthresh=1)
-        errors.set_ylim(bottom=0)
+        errors.set_ylim(0, 2 * max(1.0, float(excess.where(shown, 0.0).max())))
         errors.set_xlabel("comparison" if check.method == "probes" else "element (flat index)")
         errors.set_ylabel("difference / bound")
     return figure
