@@ -1,8 +1,10 @@
 """Times the ops beside their rivals, and writes kernels.md, kernels.json and kernels.png."""
 
 import argparse
+import ctypes
 import importlib.util
 import multiprocessing
+import platform
 from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -47,14 +49,28 @@ def measure(case: Case, device: str, rounds: int, skipped: Collection[str]) -> I
         )
 
 
+def keep_freed_memory() -> None:
+    """Makes glibc's malloc a caching allocator, like torch's for CUDA.
+
+    Otherwise chance decides whether a large tensor is reused memory or fresh pages, whose faults
+    take longer than any of these kernels. Eager, with its many temporaries, gains most from this.
+    """
+    trim_threshold, mmap_max = -1, -4  # from malloc.h
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, -1)
+        mallopt(mmap_max, 0)
+
+
 def measure_all(case: Case, options: argparse.Namespace) -> list[report.Row]:
+    if not options.stock_malloc:
+        keep_freed_memory()
     torch.manual_seed(0)
     return list(measure(case, options.device, options.rounds, options.skip))
 
 
 def measure_apart(case: Case, options: argparse.Namespace) -> list[report.Row]:
-    """On the CPU, each case gets a new process. Whether a large temporary comes from the heap or
-    as fresh pages depends on what was freed before, and can change eager's time threefold."""
+    """On the CPU, each case gets a new process, so that it does not inherit another's heap."""
     if options.device == "cuda":
         return measure_all(case, options)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
@@ -69,6 +85,7 @@ def main() -> None:
     parser.add_argument(
         "--skip", nargs="+", default=[], metavar="RIVAL", help="rivals to leave out"
     )
+    parser.add_argument("--stock-malloc", action="store_true", help="let malloc return memory")
     parser.add_argument("--rounds", type=int, default=11)
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()

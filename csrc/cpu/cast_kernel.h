@@ -1,8 +1,8 @@
 // The cast kernel. See Note [One source, many instruction sets].
 #pragma once
 
-#include "cpu/block.h"
 #include "cpu/cast.h"
+#include "cpu/loop.h"
 
 namespace precise::cpu::PRECISE_ISA {
 

@@ -2,8 +2,10 @@
 // Note [Outer, channels, inner].
 #pragma once
 
+#include "cpu/loop.h"
 #include "cpu/srelu.h"
 #include "cpu/srelu_plan.h"
+#include "cpu/sums.h"
 
 namespace precise::cpu::PRECISE_ISA {
 
@@ -29,17 +31,11 @@ class SreluStream {
     return value == value ? value : std::numeric_limits<W>::quiet_NaN();
   }
 
-  // `parameters_at` and `accumulate` take an offset from `begin`. Memory is prefetched `ahead`
-  // bytes in advance, unless that is zero.
+  // Returns the body of a loop over blocks from `begin` on. It, `parameters_at` and `accumulate`
+  // take an offset from there. Memory is prefetched `ahead` bytes in advance, unless that is zero.
   template <class ParametersAt, class Accumulate>
-  PRECISE_INLINE void run(
-      int64_t begin,
-      int64_t size,
-      int64_t ahead,
-      const ParametersAt& parameters_at,
-      const Accumulate& accumulate) {
-    // Lanes past the end hold NaN, which falls in the middle piece and so adds to no sum.
-    constexpr W kPadding = std::numeric_limits<W>::quiet_NaN();
+  PRECISE_INLINE auto body(
+      int64_t begin, int64_t ahead, ParametersAt parameters_at, Accumulate accumulate) {
     // A uniform gradient or an unwanted result is one block, on which a mask keeps the offset.
     const bool has_grad = kPass != SreluPass::kValue && !args_.uniform_grad;
     const bool has_out = !kSums || args_.out;
@@ -49,7 +45,7 @@ class SreluStream {
     const int64_t grad_mask = has_grad ? -1 : 0;
     const int64_t out_mask = has_out ? -1 : 0;
 
-    for_each_block(size, [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+    return [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
       if (ahead) {
         prefetch(x + i, ahead);
         prefetch(out + (i & out_mask), ahead);
@@ -57,7 +53,8 @@ class SreluStream {
           prefetch(grad + (i & grad_mask), ahead);
         }
       }
-      const Block<W> in = access.template load<kOrder>(x + i, kPadding);
+      // Lanes past the end hold NaN, which falls in the middle piece and so adds to no sum.
+      const Block<W> in = access.template load<kOrder>(x + i, std::numeric_limits<W>::quiet_NaN());
       Block<W> result;
       if constexpr (kPass != SreluPass::kValue) {
         result = access.template load<kOrder>(grad + (i & grad_mask));
@@ -75,7 +72,7 @@ class SreluStream {
         }
       }
       access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
-    });
+    };
   }
 
  private:
@@ -92,39 +89,52 @@ inline double* srelu_sums(const SreluArgs& args, int64_t slot, int64_t channel) 
 template <class T, SreluPass kPass>
 void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
   using Stream = SreluStream<T, kPass>;
+  using W = typename Stream::W;
   using V = typename Stream::V;
-  // See Note [Accuracy of the parameter gradients].
-  constexpr int64_t kRunSize = kMaxNarrowTerms * kLanes<typename Stream::W>;
+  // See Note [Accuracy of the parameter gradients]. The tail and add_each_sum add two roundings
+  // each.
+  constexpr int64_t kRunSize = (kMaxNarrowTerms - 4) * kLanes<W>;
 
   Stream stream(args);
+  std::array<PerParameter<W>, kMaxTileChannels> staged;
+  for (int64_t i = 0; i < task.channels.size(); ++i) {
+    for (int k = 0; k < kSreluParameters; ++k) {
+      staged[i][k] = stream.parameter(k, task.channels.begin + i);
+    }
+  }
+  const SreluShape shape = args.shape;
   const int64_t size = task.inner.size();
+  const int64_t whole = size / kBlockSize * kBlockSize;
+  const auto tail = TailBlock<T, Stream::kOrder>(size - whole);
+
   for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
     for (int64_t channel = task.channels.begin; channel < task.channels.end; ++channel) {
       PerParameter<V> parameters;
       for (int k = 0; k < kSreluParameters; ++k) {
-        parameters[k] = splat(stream.parameter(k, channel));
+        parameters[k] = splat(staged[channel - task.channels.begin][k]);
       }
-      const auto same = [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; };
-      const int64_t begin =
-          (row * args.shape.channels + channel) * args.shape.inner + task.inner.begin;
-      if constexpr (Stream::kSums) {
-        PerParameter<Doubles> totals{};
-        for (int64_t done = 0; done < size; done += kRunSize) {
-          PerParameter<V> sums{};
-          stream.run(
-              begin + done, std::min(kRunSize, size - done), kPrefetchBytes, same,
-              [&](int64_t, V grad, V x, const auto& p)
-                  PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
-          for (int k = 0; k < kSreluParameters; ++k) {
-            totals[k] += fold_to_doubles(sums[k]);
-          }
-        }
-        for (int k = 0; k < kSreluParameters; ++k) {
-          srelu_sums(args, task.slot, channel)[k] += sum_lanes(totals[k]);
-        }
-      } else {
-        stream.run(begin, size, kPrefetchBytes, same, nullptr);
+      PerParameter<V> sums{};
+      const auto body = stream.body(
+          (row * shape.channels + channel) * shape.inner + task.inner.begin, kPrefetchBytes,
+          [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; },
+          [&](int64_t, V grad, V x, const auto& p)
+              PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
+      if (size < kBlockSize) {
+        body(0, PartialBlock{size});
+      } else if (size > whole) {
+        body(size - kBlockSize, tail);
       }
+      int64_t i = 0;
+      do {
+        for (const int64_t end = Stream::kSums ? std::min(i + kRunSize, whole) : whole; i < end;
+             i += kBlockSize) {
+          body(i, WholeBlock{});
+        }
+        if constexpr (Stream::kSums) {
+          add_each_sum(sums, srelu_sums(args, task.slot, channel));
+          sums = {};
+        }
+      } while (i < whole);
     }
   }
 }
@@ -191,14 +201,16 @@ class SreluColumns {
   }
 
   void run_rows(Range rows) {
-    // The processor cannot foresee the jump to a tile's next row. Whole rows it follows by itself,
-    // and the tables keep its load units busy enough.
-    const int64_t ahead = width_ < row_size_ ? row_size_ * sizeof(T) : 0;
+    // The processor cannot foresee the jump to a tile's next row, which matters once x outgrows the
+    // cache. Otherwise prefetching only adds to the loads, of which the tables make enough.
+    constexpr int64_t kCachedBytes = 8 << 20;
     const int64_t size = args_.shape.size();
+    const bool prefetches = width_ < row_size_ && size * size_of(kDtypeOf<T>) > kCachedBytes;
+    const int64_t ahead = prefetches ? row_size_ * sizeof(T) : 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t begin = row * row_size_ + tile_.begin * args_.shape.inner;
-      stream_.run(
-          begin, std::min(width_, size - begin), ahead,
+      const auto body = stream_.body(
+          begin, ahead,
           [&](int64_t column) PRECISE_INLINE_LAMBDA {
             PerParameter<V> values;
             for (int k = 0; k < kSreluParameters; ++k) {
@@ -213,6 +225,7 @@ class SreluColumns {
               store_unaligned(sum, load_unaligned<V>(sum) + terms[k]);
             }
           });
+      for_each_block(std::min(width_, size - begin), body);
     }
   }
 

@@ -11,6 +11,9 @@ namespace precise::cpu::PRECISE_ISA {
 inline constexpr int64_t kTileWidth = 1024;
 inline constexpr int64_t kMaxTileWidth = 4 * kTileWidth;
 
+// By planes, the most channels whose parameters a task holds.
+inline constexpr int64_t kMaxTileChannels = 512;
+
 struct Range {
   int64_t begin;
   int64_t end;
@@ -83,13 +86,17 @@ inline SreluPlan plan_srelu(const SreluShape& shape, bool with_sums) {
 
   const int64_t task_size = std::max(kGrainSize, shape.size() / kMaxTasks);
   const int64_t period = shape.channels * shape.inner;
-  const int64_t min_plane = shape.outer < 8 ? kBlockSize : 256;
+  // Measured: 7 x 7 planes are faster by columns, and 14 x 14 ones by planes.
+  const int64_t min_plane = shape.outer < 8 ? kBlockSize : 96;
 
   if (shape.channels == 1 || shape.inner >= min_plane) {
     const Split inner = Split::at_least(shape.inner, task_size, kBlockSize);
-    const int64_t min_rows = with_sums ? ceil_div(kMinSlotElements, inner.step) : 1;
+    const int64_t min_rows = ceil_div(kMinSlotElements, inner.step);
     const Split rows = Split::at_least(shape.outer, std::max(min_rows, task_size / period));
-    const int64_t min_channels = ceil_div(task_size, rows.step * inner.step);
+    // Small planes stay together, so that memory is read in long runs.
+    const int64_t min_channels = std::min(
+        std::max(ceil_div(task_size, rows.step * inner.step), 4 * kMaxTileWidth / inner.step),
+        kMaxTileChannels / 2);
     return {false, rows, Split::at_least(shape.channels, min_channels), inner};
   }
 

@@ -184,7 +184,7 @@ cudaError_t launch(
   while (fibers.size() < blockDim.x) {
     add_fiber();
   }
-  const int64_t first_block = std::max<int64_t>(gridDim.x - settings.last_blocks, 0);
+  const unsigned first_block = settings.abridged && gridDim.x > 1024 ? gridDim.x - 8 : 0;
   for (const unsigned block : in_order(first_block, gridDim.x)) {
     blockIdx = dim3(block, 0, 0);
     run_block(config.dynamicSmemBytes);

@@ -21,8 +21,8 @@ enum class Order { kForward, kReverse, kShuffled };
 
 struct Settings {
   Order order = Order::kForward;
-  // Only this many of a grid's last blocks run, to reach large offsets in little time.
-  int64_t last_blocks = INT64_MAX;
+  // Of a grid of more than 1024 blocks, run only the last 8. This reaches large offsets quickly.
+  bool abridged = false;
 };
 
 extern Settings settings;

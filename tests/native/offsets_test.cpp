@@ -98,7 +98,7 @@ void test_rotary(const Backend& cuda, int64_t pairs) {
 }  // namespace
 
 int main() {
-  emulator::settings.last_blocks = 256;
+  emulator::settings.abridged = true;
   const Backend cuda = emulated_cuda();
   constexpr int64_t kSize = (int64_t{1} << 32) + 4096;
   for (const SreluShape& shape :

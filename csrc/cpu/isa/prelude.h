@@ -18,6 +18,9 @@
 #include "cpu/runtime.h"
 #include "math/dtype.h"
 
+// For the bodies of hot loops.
+#define PRECISE_INLINE_LAMBDA __attribute__((always_inline))
+
 #define PRECISE_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
 #define PRECISE_TARGET(features) \

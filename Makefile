@@ -1,0 +1,79 @@
+PYTHON ?= python3
+VENV ?= .venv
+# What to ask pip for when making a venv, such as torch==2.13.0.
+TORCH ?= torch
+# The newest release is the one without a version.
+RELEASES ?= torch==2.11.0 torch==2.13.0 torch==2.14.1 torch
+DEVICE ?= cpu
+OUT ?= results
+
+BIN := $(abspath $(VENV))/bin
+IN_VENV := PATH="$(BIN):$$PATH"
+PYTEST := $(IN_VENV) python -m pytest
+CMAKE := $(IN_VENV) cmake -G Ninja -DPython3_EXECUTABLE="$(BIN)/python"
+CXX_FILES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+
+.PHONY: help run test lint format bench cuda-check cuda-build machine-code gpu-check libtorch \
+        test-install test-releases
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	touch $@
+
+# The package with one of its extras.
+$(VENV)/.with-%: pyproject.toml | $(VENV)/.torch
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+run: $(VENV)/.with-examples ## Build, and train a small network beside eager SReLU
+	$(BIN)/python examples/train_digits.py
+
+test: $(VENV)/.with-test ## Build, and run the test suite
+	$(BIN)/python -m precise
+	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.with-lint ## Run ruff, mypy and clang-format
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.with-lint ## Format all code
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+bench: $(VENV)/.with-plot ## Time the ops on DEVICE, and write tables and a plot to OUT
+	$(BIN)/python -m benchmarks.kernels --device $(DEVICE) --out "$(OUT)"
+
+cuda-check: $(VENV)/.with-checks ## Run the CUDA kernels on the host; needs no GPU and no nvcc
+	$(PYTEST) tests/ops tests/emulator --device emulated
+	$(CMAKE) -S tests/native -B build/native
+	$(IN_VENV) cmake --build build/native
+	$(IN_VENV) ctest --test-dir build/native --parallel 3 --output-on-failure
+
+cuda-build: $(VENV)/.with-checks ## Compile and link the CUDA kernels; needs nvcc and a CUDA torch
+	$(BIN)/python -m precise | grep "CUDA kernels: *built"
+	$(PYTEST) tests/install -k warning
+
+machine-code: $(VENV)/.with-checks ## Read the kernels' sm_80 and sm_90 code; needs the same
+	$(PYTEST) tests/machine_code -m machine_code
+
+gpu-check: ## Test and time on a GPU with the installed torch, offline, and write a report to OUT
+	$(PYTHON) tools/gpu_check.py --out "$(OUT)"
+
+libtorch: $(VENV)/.with-checks ## Build the C++ library with CMake, and run its example
+	$(CMAKE) -S . -B build/libtorch
+	$(IN_VENV) cmake --build build/libtorch --parallel 2
+	$(IN_VENV) ctest --test-dir build/libtorch --output-on-failure
+
+test-install: $(VENV)/.with-checks ## Install in every supported way, each in a new venv
+	$(PYTEST) tests/install -m install
+
+test-releases: ## Run the test suite on each of RELEASES
+	set -e; for release in $(RELEASES); do \
+	  $(MAKE) test TORCH=$$release VENV=.venv-$$(echo $$release | tr -d =); \
+	done

@@ -1,0 +1,112 @@
+// Loops over the blocks of an array, and the ways to deal with its end.
+#pragma once
+
+#include "cpu/block.h"
+
+namespace precise::cpu::PRECISE_ISA {
+
+// A kernel's body is written once and reaches memory through one of these.
+struct WholeBlock {
+  template <Order kOrder = Order::kNatural, class T>
+  PRECISE_INLINE auto load(const T* from, opmath_t<T> /*padding*/ = 0) const {
+    return load_block<kOrder>(from);
+  }
+
+  template <class W>
+  PRECISE_INLINE Vector<W> load_vector(const W* block, int v) const {
+    return load_unaligned<Vector<W>>(block + v * kLanes<W>);
+  }
+
+  template <Order kOrder = Order::kNatural, Nans kNans = Nans::kAny, class T>
+  PRECISE_INLINE void store(T* to, const Block<opmath_t<T>>& block) const {
+    store_block<kOrder, kNans>(to, block);
+  }
+};
+
+struct PartialBlock {
+  int64_t size;
+
+  template <Order kOrder = Order::kNatural, class T>
+  PRECISE_INLINE auto load(const T* from, opmath_t<T> padding = 0) const {
+    std::array<T, kBlockSize> padded;
+    padded.fill(T(padding));
+    std::copy_n(from, size, padded.begin());
+    return load_block<kOrder>(padded.data());
+  }
+
+  template <class W>
+  PRECISE_INLINE Vector<W> load_vector(const W* block, int v) const {
+    return load(block)[v];
+  }
+
+  template <Order kOrder = Order::kNatural, Nans kNans = Nans::kAny, class T>
+  PRECISE_INLINE void store(T* to, const Block<opmath_t<T>>& block) const {
+    std::array<T, kBlockSize> padded;
+    store_block<kOrder, kNans>(padded.data(), block);
+    std::copy_n(padded.begin(), size, to);
+  }
+};
+
+// The whole block that ends where an array does. All but its last `size` lanes read as NaN, and
+// what is stored from them is for a later block to overwrite. Much cheaper than a PartialBlock.
+template <class T, Order kOrder>
+class TailBlock : public WholeBlock {
+  using W = opmath_t<T>;
+
+ public:
+  PRECISE_INLINE explicit TailBlock(int64_t size) {
+    std::array<W, kBlockSize> lanes;
+    for (int i = 0; i < kBlockSize; ++i) {
+      lanes[i] = i < kBlockSize - size ? std::numeric_limits<W>::quiet_NaN() : 0;
+    }
+    nans_ = load_block<kOrder>(lanes.data());
+  }
+
+  template <Order>
+  PRECISE_INLINE Block<W> load(const T* from, W /*padding*/ = 0) const {
+    Block<W> block = load_block<kOrder>(from);
+    for (int v = 0; v < kBlockVectors<W>; ++v) {
+      block[v] = bits_as<Vector<W>>(bits_as<Bits32>(block[v]) | bits_as<Bits32>(nans_[v]));
+    }
+    return block;
+  }
+
+ private:
+  Block<W> nans_;
+};
+
+// Calls `body(offset, access)` for each block of [0, size).
+template <class Body>
+PRECISE_INLINE void for_each_block(int64_t size, const Body& body) {
+  int64_t i = 0;
+  for (; i + kBlockSize <= size; i += kBlockSize) {
+    body(i, WholeBlock{});
+  }
+  if (i < size) {
+    body(i, PartialBlock{size - i});
+  }
+}
+
+// The same, for a body that may see an element twice. The last block then overlaps the one before
+// it, which is much cheaper than a partial block.
+template <class Body>
+PRECISE_INLINE void for_each_overlapping_block(int64_t size, const Body& body) {
+  if (size >= kBlockSize) {
+    for (int64_t i = 0; i < size; i += kBlockSize) {
+      body(std::min(i, size - kBlockSize), WholeBlock{});
+    }
+  } else if (size > 0) {
+    body(0, PartialBlock{size});
+  }
+}
+
+// A hint, which may well point past the array: hence the arithmetic on an integer.
+PRECISE_INLINE void prefetch(const void* pointer, int64_t bytes_ahead) {
+  __builtin_prefetch(
+      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(pointer) + bytes_ahead));
+}
+
+// Far enough to cover the latency of memory, in a loop that streams through it.
+inline constexpr int64_t kPrefetchBytes = 2048;
+
+}  // namespace precise::cpu::PRECISE_ISA
