@@ -10,6 +10,7 @@
 #include <mutex>
 
 #include "autograd/compat.h"
+#include "ops/cast.h"
 
 namespace precise {
 namespace {
@@ -22,12 +23,18 @@ bool any_defined(const Tensors& tensors) {
   return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& t) { return t.defined(); });
 }
 
+bool has_tangent(const Tensor& tensor) {
+  return tensor.defined() && tensor._fw_grad(kForwardLevel).defined();
+}
+
+// A tangent can have another dtype than its primal: a 0-d tensor times a number gets a float64 one.
 Tensor tangent_of(const Tensor& tensor) {
-  return tensor.defined() ? tensor._fw_grad(kForwardLevel) : Tensor();
+  return has_tangent(tensor) ? cast_if_needed(tensor._fw_grad(kForwardLevel), tensor.scalar_type())
+                             : Tensor();
 }
 
 Tensor primal_of(const Tensor& tensor) {
-  return tangent_of(tensor).defined() ? tensor._fw_primal(kForwardLevel) : tensor;
+  return has_tangent(tensor) ? tensor._fw_primal(kForwardLevel) : tensor;
 }
 
 Tensors map(const Tensors& tensors, Tensor (*f)(const Tensor&)) {
@@ -169,7 +176,7 @@ void set_tangent(const Tensor& result, const Tensor& tangent) {
 
 bool is_tracked(const Tensor& tensor) {
   return tensor.defined() &&
-         ((tensor.requires_grad() && c10::GradMode::is_enabled()) || tangent_of(tensor).defined());
+         ((tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor));
 }
 
 Tensors sum_like_inputs(const Call& call, const Tensors& terms, const std::vector<bool>& wanted) {

@@ -38,7 +38,8 @@ struct Derivatives {
   const char* name;
   // J^T g for the wanted inputs: one call of the backward op.
   Tensors (*vjp)(const Call&, const Tensor& grad, const std::vector<bool>& wanted);
-  // J v, or anything that expands to it. At least one tangent is defined.
+  // J v, or anything that expands to it. At least one tangent is defined, and the result is
+  // never one of them, since in-place ops on y will write to it.
   Tensor (*jvp)(const Call&, const Tensors& tangents);
   // H(g) v, for the wanted inputs at least. Null if `vjp` does not use a backward op.
   Tensors (*hvp)(

@@ -29,7 +29,7 @@ Tensors linear_vjp(const Call& call, const Tensor& grad, const std::vector<bool>
 
 Tensor linear_jvp(const Call& call, const Tensors& tangents) {
   const ScalarType dtype = linear_call_dtype(call);
-  Tensor sum = cast_if_needed(tangents[2], dtype);
+  Tensor sum = tangents[2].defined() ? cast(tangents[2], dtype) : Tensor();
   if (tangents[0].defined()) {
     sum = add_defined(sum, linear(tangents[0], call.inputs[1], {}, dtype));
   }

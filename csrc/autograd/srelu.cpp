@@ -25,7 +25,8 @@ Tensor srelu_jvp(const Call& call, const Tensors& tangents) {
       sum = add_defined(sum, piece.only((1 - piece.alpha) * f.widen(v)));
     }
     if (const Tensor& v = tangents[1 + piece.alpha_index]; v.defined()) {
-      sum = add_defined(sum, piece.only(f.x - piece.threshold) * f.widen(v));
+      // Masked twice, so that an infinite factor stays in its piece in the next derivative too.
+      sum = add_defined(sum, piece.only(piece.only(f.x - piece.threshold) * f.widen(v)));
     }
   }
   return cast_if_needed(sum, call.inputs[0].scalar_type());

@@ -186,28 +186,24 @@ void add_table_terms(const double* grad, const double* x, int64_t pairs, Pair<do
   });
 }
 
-// One thread sums a whole table row, so the result does not depend on the number of threads.
+// One thread sums a whole row of the results, so they do not depend on the number of threads.
 inline void rotary_table_grads(const RotaryTableGradArgs& args) {
-  constexpr int kGrad = RotaryTableGradArgs::kGrad;
-  constexpr int kX = RotaryTableGradArgs::kX;
   const int64_t width = 2 * args.pairs;
-  const int64_t terms = args.summed.count();
   const auto add_terms = args.interleaved ? add_table_terms<true> : add_table_terms<false>;
   parallel_for(
-      args.kept.count(), ceil_div(kGrainSize, terms * width), [&](int64_t begin, int64_t end) {
-        std::vector<double> grad(width);
-        std::vector<double> x(width);
+      args.result_rows(), ceil_div(kGrainSize, args.slot_rows * width),
+      [&](int64_t begin, int64_t end) {
+        std::vector<double> wide_grad(width);
+        std::vector<double> wide_x(width);
         for (int64_t row = begin; row < end; ++row) {
-          const auto base = args.kept.offsets(row);
           const Pair<double*> sums{
               args.grad_cos + row * args.pairs, args.grad_sin + row * args.pairs};
           std::fill_n(sums.a, args.pairs, 0.0);
           std::fill_n(sums.b, args.pairs, 0.0);
-          args.summed.for_each(0, terms, [&](const auto& at) {
-            cast_serially(
-                args.grad + base[kGrad] + at[kGrad], {grad.data(), Dtype::kDouble}, width);
-            cast_serially(args.x + base[kX] + at[kX], {x.data(), Dtype::kDouble}, width);
-            add_terms(grad.data(), x.data(), args.pairs, sums);
+          args.for_each_term(row, [&](AnyInput grad, AnyInput x) {
+            cast_serially(grad, {wide_grad.data(), Dtype::kDouble}, width);
+            cast_serially(x, {wide_x.data(), Dtype::kDouble}, width);
+            add_terms(wide_grad.data(), wide_x.data(), args.pairs, sums);
           });
         }
       });

@@ -112,24 +112,21 @@ __global__ void __launch_bounds__(kMaxThreads)
   out.store(b, y.b);
 }
 
-// A thread sums one element of each table's gradient.
+// A thread sums one element of each result.
 __global__ void __launch_bounds__(kMaxThreads)
     rotary_table_grads_kernel(const __grid_constant__ RotaryTableGradArgs args, int64_t threads) {
-  constexpr int kGrad = RotaryTableGradArgs::kGrad;
-  constexpr int kX = RotaryTableGradArgs::kX;
   const int64_t thread = global_thread();
   if (thread >= threads) {
     return;
   }
-  const auto base = args.kept.offsets(thread / args.pairs);
+
   const Pair<int64_t> features = rotary_features(thread % args.pairs, args.pairs, args.interleaved);
   const auto load = [&](AnyInput row) {
     return Pair<double>{row.load<double>(features.a), row.load<double>(features.b)};
   };
   Pair<double> sums{};
-  args.summed.for_each(0, args.summed.count(), [&](const auto& at) {
-    const auto terms = rotary_table_terms(
-        load(args.grad + base[kGrad] + at[kGrad]), load(args.x + base[kX] + at[kX]));
+  args.for_each_term(thread / args.pairs, [&](AnyInput grad, AnyInput x) {
+    const auto terms = rotary_table_terms(load(grad), load(x));
     sums = {sums.a + terms.a, sums.b + terms.b};
   });
   args.grad_cos[thread] = sums.a;
@@ -163,7 +160,7 @@ cudaError_t rotary(const RotaryArgs& args, cudaStream_t stream) {
 }
 
 cudaError_t rotary_table_grads(const RotaryTableGradArgs& args, cudaStream_t stream) {
-  const int64_t threads = args.kept.count() * args.pairs;
+  const int64_t threads = args.result_rows() * args.pairs;
   return launch(rotary_table_grads_kernel, one_thread_each(threads), stream, args, threads);
 }
 

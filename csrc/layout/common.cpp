@@ -24,7 +24,14 @@ Dtype dtype_of(const Tensor& tensor) {
 }  // namespace
 
 AnyInput input_of(const Tensor& tensor) {
-  return tensor.defined() ? AnyInput{tensor.const_data_ptr(), dtype_of(tensor)} : AnyInput{};
+  if (!tensor.defined()) {
+    return {};
+  }
+  TORCH_CHECK(
+      tensor.numel() == 0 || tensor.storage().nbytes() > 0,
+      "precise: the storage of a tensor of shape ", describe(tensor.sym_sizes()),
+      " has been freed, as FSDP does with parameters between uses");
+  return {tensor.const_data_ptr(), dtype_of(tensor)};
 }
 
 AnyOutput output_of(const Tensor& tensor) {

@@ -1,7 +1,7 @@
 #include "layout/linear.h"
 
 #include <ATen/Context.h>
-#include <ATen/ops/addmm.h>
+
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/ones.h>
@@ -120,7 +120,8 @@ Tensor run_linear(
   for_each_slab(std::array{x, out}, slab_rows(kernels, wide_weight), [&](const auto& slab) {
     output.write(slab[1], [&](Tensor& y) {
       if (wide_bias.defined()) {
-        at::addmm_out(y, wide_bias, input.read(slab[0]), wide_weight);
+        // addmm with a 1-d bias would go to cuBLASLt, which ignores NoTF32Guard.
+        y.copy_(wide_bias).addmm_(input.read(slab[0]), wide_weight);
       } else {
         at::mm_out(y, input.read(slab[0]), wide_weight);
       }
@@ -165,9 +166,12 @@ LinearGrads run_linear_backward(
       inputs.write(slab[2], [&](Tensor& result) { at::mm_out(result, grad, wide_weight); });
     }
   });
-  return {
-      grad_x, cast_if_needed(weight_sum, weight.scalar_type()),
-      cast_if_needed(bias_sum, bias_dtype.value_or(dtype))};
+  for (const auto& [sum, grad] : {std::pair{weight_sum, grad_weight}, {bias_sum, grad_bias}}) {
+    if (!sum.is_same(grad)) {
+      cast_into(kernels.cast, sum, grad);
+    }
+  }
+  return {grad_x, grad_weight, grad_bias};
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include "ops/rotary.h"
 
@@ -55,7 +56,8 @@ void rotate_into(
        input_of(operands[RotaryArgs::kCos]), input_of(operands[RotaryArgs::kSin])});
 }
 
-// Both tables' gradients in float64, in the shape that the two broadcast to.
+// Both tables' gradients in float64, still to be summed over their first dimension. The others
+// are those that the two tables broadcast to.
 Pair<Tensor> table_sums(
     const RotaryKernels& kernels,
     const Tensor& grad,
@@ -63,24 +65,34 @@ Pair<Tensor> table_sums(
     const Tensor& cos,
     const Tensor& sin,
     bool interleaved) {
-  const at::DimVector sizes = at::infer_size_dimvector(cos.sizes(), sin.sizes());
+  at::DimVector sizes = at::infer_size_dimvector(cos.sizes(), sin.sizes());
   const at::TensorOptions doubles = x.options().dtype(at::kDouble);
   if (x.numel() == 0 || cos.size(-1) == 0) {
     const Tensor zeros = at::zeros(sizes, doubles);
     return {zeros, zeros};
   }
-  const Pair<Tensor> sums{at::empty(sizes, doubles), at::empty(sizes, doubles)};
   at::DimVector kept;
   at::DimVector summed;
   for (int64_t dim = 0; dim + 1 < x.dim(); ++dim) {
-    (broadcast_size(sums.a.sym_sizes(), dim, x.dim()) == 1 ? summed : kept).push_back(dim);
+    (broadcast_size(c10::fromIntArrayRefSlow(sizes), dim, x.dim()) == 1 ? summed : kept)
+        .push_back(dim);
   }
   const std::array<Tensor, 2> operands{
       with_dense_rows(grad, grad.scalar_type()), with_dense_rows(x, x.scalar_type())};
+  const Rows<2> summed_rows = rows_of<2>(operands, summed);
+
+  // Enough sums to fill a card, as long as each has a fair number of terms.
+  constexpr int64_t kTargetSums = 1 << 16;
+  constexpr int64_t kMinSlotRows = 256;
+  const int64_t slots = ceil_div(kTargetSums, c10::multiply_integers(sizes));
+  const int64_t slot_rows =
+      std::min(summed_rows.count(), std::max(kMinSlotRows, ceil_div(summed_rows.count(), slots)));
+  sizes.insert(sizes.begin(), ceil_div(summed_rows.count(), slot_rows));
+  const Pair<Tensor> sums{at::empty(sizes, doubles), at::empty(sizes, doubles)};
   kernels.table_grads(
-      {rows_of<2>(operands, kept), rows_of<2>(operands, summed), cos.size(-1), interleaved,
+      {rows_of<2>(operands, kept), summed_rows, cos.size(-1), interleaved,
        input_of(operands[RotaryTableGradArgs::kGrad]), input_of(operands[RotaryTableGradArgs::kX]),
-       sums.a.mutable_data_ptr<double>(), sums.b.mutable_data_ptr<double>()});
+       slot_rows, sums.a.mutable_data_ptr<double>(), sums.b.mutable_data_ptr<double>()});
   return sums;
 }
 

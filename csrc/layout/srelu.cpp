@@ -9,6 +9,18 @@
 namespace precise {
 namespace {
 
+using Parameters = PerParameter<Tensor>;
+
+// Dimensions count from the end here, as they do in broadcasting.
+bool varies_along(const Tensor& parameter, int64_t dim) {
+  return parameter.defined() && dim >= -parameter.dim() && parameter.size(dim) > 1;
+}
+
+bool any_varies_along(const Parameters& parameters, int64_t dim) {
+  return std::any_of(
+      parameters.begin(), parameters.end(), [&](const Tensor& p) { return varies_along(p, dim); });
+}
+
 // Brings a call to the form of Note [Outer, channels, inner]. The channels are all dimensions from
 // the first to the last, in memory order, along which any parameter varies. On the fast paths the
 // parameters are used where they lie; any other parameter is expanded to one value per channel.
@@ -18,11 +30,7 @@ class SreluLayout {
   SreluLayout(const Tensor& x, const PerParameter<Tensor>& parameters)
       : sizes_(x.dim(), 1), strides_(x.dim(), 0) {
     const at::DimVector order = memory_order(x, x.dim());
-    const auto varies = [&](int64_t dim) {
-      return std::any_of(parameters.begin(), parameters.end(), [&](const Tensor& p) {
-        return p.defined() && dim - x.dim() >= -p.dim() && p.size(dim - x.dim()) > 1;
-      });
-    };
+    const auto varies = [&](int64_t dim) { return any_varies_along(parameters, dim - x.dim()); };
     const auto last = std::find_if(order.rbegin(), order.rend(), varies);
     const auto first = std::make_reverse_iterator(std::find_if(order.begin(), order.end(), varies));
     int64_t channels = 1;
@@ -70,14 +78,100 @@ class SreluLayout {
   PerParameter<Tensor> expanded_;
 };
 
+// Parameters such as (B, 1, C) for x of shape (B, T, C), which per-sample gradients lead to, would
+// make every element a channel. Large samples go one at a time instead, each on a fast path.
+// Returns the dimension to go along, or 0.
+int64_t sample_dimension(const Tensor& x, const Parameters& parameters) {
+  constexpr int64_t kMinSampleSize = 4096;
+  if (x.numel() < 2 * kMinSampleSize) {
+    return 0;
+  }
+  const at::DimVector order = memory_order(x, x.dim());
+  const auto varies = [&](int64_t dim) { return any_varies_along(parameters, dim - x.dim()); };
+  const auto gap = std::find_if_not(order.begin(), order.end(), varies);
+  const bool splits = gap != order.begin() && std::any_of(gap, order.end(), varies) &&
+                      x.stride(order[0]) >= kMinSampleSize;
+  return splits ? order[0] - x.dim() : 0;
+}
+
+template <size_t N>
+std::array<Tensor, N> sample_of(std::array<Tensor, N> tensors, int64_t dim, int64_t i) {
+  for (Tensor& tensor : tensors) {
+    if (varies_along(tensor, dim)) {
+      tensor = tensor.narrow(dim, i, 1);
+    }
+  }
+  return tensors;
+}
+
+// `x` and `y` are dense and laid out alike.
+void srelu_into(
+    const SreluKernels& kernels, const Tensor& x, const Parameters& parameters, const Tensor& y) {
+  if (const int64_t dim = sample_dimension(x, parameters)) {
+    for (int64_t i = 0; i < x.size(dim); ++i) {
+      srelu_into(kernels, x.narrow(dim, i, 1), sample_of(parameters, dim, i), y.narrow(dim, i, 1));
+    }
+    return;
+  }
+  SreluLayout layout(x, parameters);
+  layout.args.out = y.mutable_data_ptr();
+  kernels.forward(layout.args);
+}
+
+// `x` and its gradient, if wanted, are dense and laid out alike.
+void srelu_backward_into(
+    const SreluKernels& kernels,
+    const Tensor& grad_output,
+    const Tensor& x,
+    const Parameters& parameters,
+    const SreluGradArray& grads) {
+  const at::TensorOptions doubles = x.options().dtype(at::kDouble);
+  SreluGradArray outputs = grads;  // or float64 sums from which to make them
+  if (const int64_t dim = sample_dimension(x, parameters)) {
+    for (int k = 1; k <= kSreluParameters; ++k) {
+      if (grads[k].defined() && !varies_along(grads[k], dim)) {
+        at::DimVector sizes(grads[k].sizes());
+        sizes.insert(sizes.begin(), std::max<int64_t>(-dim - grads[k].dim(), 0), 1);
+        sizes.end()[dim] = x.size(dim);
+        outputs[k] = at::empty(sizes, doubles);
+      }
+    }
+    for (int64_t i = 0; i < x.size(dim); ++i) {
+      srelu_backward_into(
+          kernels, grad_output.narrow(dim, i, 1), x.narrow(dim, i, 1),
+          sample_of(parameters, dim, i), sample_of(outputs, dim, i));
+    }
+  } else {
+    SreluLayout layout(x, parameters);
+    SreluArgs& args = layout.args;
+    args.uniform_grad = unexpanded(grad_output).numel() == 1;
+    const Tensor grad = args.uniform_grad ? grad_output : laid_out_like(grad_output, x);
+    args.grad = input_of(grad).data;
+    args.out = output_of(grads[0]).data;
+    bool with_sums = false;
+    for (int k = 1; k <= kSreluParameters; ++k) {
+      if (grads[k].defined() && !layout.is_per_channel(grads[k])) {
+        outputs[k] = layout.new_per_channel(doubles);
+      }
+      args.parameter_grads[k - 1] = output_of(outputs[k]);
+      with_sums |= grads[k].defined();
+    }
+    const Tensor scratch = with_sums ? at::empty({kernels.scratch_size(args)}, doubles) : Tensor();
+    args.scratch = output_of(scratch).as<double>();
+    kernels.backward(args);
+  }
+  for (int k = 1; k <= kSreluParameters; ++k) {
+    if (!outputs[k].is_same(grads[k])) {
+      sum_into(grads[k], outputs[k]);
+    }
+  }
+}
+
 Tensor run_srelu(const SreluKernels& kernels, const SreluInputs& inputs) {
   Tensor y = srelu_output(inputs);
   if (y.numel() > 0) {
     const c10::OptionalDeviceGuard guard(y.device());
-    const Tensor x = laid_out_like(inputs.x, y);
-    SreluLayout layout(x, inputs.parameters);
-    layout.args.out = y.mutable_data_ptr();
-    kernels.forward(layout.args);
+    srelu_into(kernels, laid_out_like(inputs.x, y), inputs.parameters, y);
   }
   return y;
 }
@@ -88,9 +182,8 @@ SreluGradArray run_srelu_backward(
     const SreluInputs& inputs,
     SreluMask mask) {
   SreluGradArray grads = srelu_backward_outputs(grad_output, inputs, mask);
-  const bool with_sums = mask[1] || mask[2] || mask[3] || mask[4];
   const c10::OptionalDeviceGuard guard(inputs.x.device());
-  if (inputs.x.numel() == 0 || !(mask[0] || with_sums)) {
+  if (inputs.x.numel() == 0 || mask == SreluMask{}) {
     for (const Tensor& grad : grads) {
       if (grad.defined()) {
         grad.zero_();
@@ -98,34 +191,11 @@ SreluGradArray run_srelu_backward(
     }
     return grads;
   }
-
   // A dense x shares its layout with its gradient; a copy of any other is given that layout.
-  const Tensor x =
-      inputs.x.is_non_overlapping_and_dense() ? inputs.x : at::empty_like(inputs.x).copy_(inputs.x);
-  SreluLayout layout(x, inputs.parameters);
-  SreluArgs& args = layout.args;
-  args.uniform_grad = unexpanded(grad_output).numel() == 1;
-  const Tensor grad = args.uniform_grad ? grad_output : laid_out_like(grad_output, x);
-  args.grad = grad.const_data_ptr();
-  args.out = output_of(grads[0]).data;
-
-  const at::TensorOptions doubles = x.options().dtype(at::kDouble);
-  PerParameter<Tensor> unreduced;
-  for (int k = 0; k < kSreluParameters; ++k) {
-    if (mask[1 + k] && !layout.is_per_channel(grads[1 + k])) {
-      unreduced[k] = layout.new_per_channel(doubles);
-    }
-    args.parameter_grads[k] = output_of(unreduced[k].defined() ? unreduced[k] : grads[1 + k]);
-  }
-  const Tensor scratch = with_sums ? at::empty({kernels.scratch_size(args)}, doubles) : Tensor();
-  args.scratch = output_of(scratch).as<double>();
-  kernels.backward(args);
-
-  for (int k = 0; k < kSreluParameters; ++k) {
-    if (unreduced[k].defined()) {
-      sum_into(grads[1 + k], unreduced[k]);
-    }
-  }
+  const Tensor& x = inputs.x;
+  srelu_backward_into(
+      kernels, grad_output, x.is_non_overlapping_and_dense() ? x : at::empty_like(x).copy_(x),
+      inputs.parameters, grads);
   return grads;
 }
 

@@ -11,11 +11,12 @@ namespace precise {
 // significant bits, and set the last of them if any dropped bit was set. With two bits more than
 // float16 has, the result is on the same side of every 16-bit midpoint as the original. It is also
 // exact in float32, except where both 16-bit types give zero or infinity anyway. NaN stays NaN.
-//
+inline constexpr int64_t kBitsBelowOdd = (int64_t{1} << 40) - 1;
+
 // `Bits` holds the bits of a float64, or is a vector of such.
 template <class Bits>
 PRECISE_INLINE Bits round_to_odd(Bits bits) {
-  constexpr uint64_t kDropped = (uint64_t{1} << 40) - 1;
+  constexpr uint64_t kDropped = kBitsBelowOdd;
   return (bits | ((bits & kDropped) + kDropped)) & ~kDropped;
 }
 

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty_like.h>
 #include <torch/library.h>
 
+#include "math/cast.h"
+
 namespace precise {
 
 const c10::TypedOperatorHandle<decltype(cast)>& cast_op() {
@@ -31,10 +33,10 @@ Tensor cast_composite(const Tensor& x, ScalarType dtype) {
   if (x.scalar_type() != at::kDouble || out.element_size() != 2) {
     return out.copy_(x);
   }
-  constexpr int64_t kDropped = (int64_t{1} << 40) - 1;
+
   const Tensor bits = x.view(at::kLong);
-  const Tensor odd =
-      bits.bitwise_or(bits.bitwise_and(kDropped).add(kDropped)).bitwise_and(~kDropped);
+  const Tensor odd = bits.bitwise_or(bits.bitwise_and(kBitsBelowOdd).add(kBitsBelowOdd))
+                         .bitwise_and(~kBitsBelowOdd);
   return out.copy_(odd.view(at::kDouble));
 }
 

@@ -23,7 +23,8 @@ Tensor ordered_sum_to(Tensor tensor, c10::SymIntArrayRef shape) {
     if (broadcast_size(shape, dim, tensor.dim()) != 1) {
       continue;
     }
-    int64_t size = tensor.sym_size(dim).guard_int(__FILE__, __LINE__);
+    // A symbolic size means a trace, which should not be tied to one size.
+    int64_t size = tensor.sym_size(dim).maybe_as_int().value_or(0);
     if (size == 0) {
       tensor = tensor.sum(dim, /*keepdim=*/true);
     }

@@ -1,7 +1,7 @@
 #include "ops/linear.h"
 
+#include <ATen/Context.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/linear.h>
 #include <torch/library.h>
 
 #include "ops/cast.h"
@@ -81,10 +81,11 @@ Tensor linear_composite(
     const OptionalTensor& bias,
     std::optional<ScalarType> out_dtype) {
   const Tensor out = linear_output(x, weight, bias, out_dtype);
+  const at::NoTF32Guard no_tf32;
   const Tensor& b = or_undefined(bias);
   const ScalarType dtype =
       linear_dtype(x.scalar_type(), weight, dtype_if_defined(b), out.scalar_type());
-  const Tensor y = at::linear(x.to(dtype), weight.to(dtype), cast_if_needed(b, dtype));
+  const Tensor y = add_defined(x.to(dtype).matmul(weight.to(dtype).t()), cast_if_needed(b, dtype));
   return out.copy_(cast_if_needed(y, out.scalar_type()));
 }
 
@@ -98,6 +99,7 @@ LinearGrads linear_backward_composite(
   const auto [grad_x, grad_weight, grad_bias] =
       linear_backward_outputs(grad_output, x, weight, x_dtype, bias_dtype, output_mask);
   const ScalarType dtype = linear_dtype(x_dtype, weight, bias_dtype, grad_output.scalar_type());
+  const at::NoTF32Guard no_tf32;
   const Tensor grad = as_matrix(grad_output, dtype);
   if (grad_x.defined()) {
     sum_into(grad_x, grad.mm(weight.to(dtype)).view_symint(grad_x.sym_sizes()));

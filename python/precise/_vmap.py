@@ -45,15 +45,18 @@ def _grads(grads: Sequence[Any], inputs: Sequence[Any], dims: _Dims, size: int) 
 
 
 def _sample_by_sample(op: Callable[..., Any], size: int, dims: _Dims, *args: Any) -> Any:
-    def call(i: int) -> Any:
-        return op(
-            *(a.select(d, i) if isinstance(d, int) else a for a, d in zip(args, dims, strict=True))
-        )
+    def sample(argument: Any, dim: int | None, i: int) -> Any:
+        if not isinstance(dim, int):
+            return argument
+        # An empty batch still takes one call, on zeros, to find the results' shapes.
+        return argument.select(dim, i) if size else argument.sum(dim)
 
-    results = [call(i) for i in range(size)]
+    results = [op(*map(sample, args, dims, [i] * len(args))) for i in range(max(size, 1))]
     if isinstance(results[0], Tensor):
-        return torch.stack(results), 0
-    stacked = tuple(None if r[0] is None else torch.stack(r) for r in zip(*results, strict=True))
+        return torch.stack(results)[:size], 0
+    stacked = tuple(
+        None if r[0] is None else torch.stack(r)[:size] for r in zip(*results, strict=True)
+    )
     return stacked, tuple(None if result is None else 0 for result in stacked)
 
 
@@ -76,6 +79,8 @@ def _srelu_backward(info: Any, dims: _Dims, grad: Tensor, *args: Any) -> Any:
 
 def _rotary(info: Any, dims: _Dims, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     x = _batched(x, dims[0], info.batch_size)
+    if x.dim() == 1:
+        raise RuntimeError("precise::rotary: x must have shape (..., features), but got ()")
     return _ops.rotary(x, *_operands(args[:2], dims[1:3], x), *args[2:], **kwargs), 0
 
 

@@ -1,5 +1,7 @@
 """The ops, typed and documented. Each is also `torch.ops.precise.<name>`."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -40,10 +42,10 @@ def srelu(
 
 
 def _as_tensor(parameter: Tensor | float | None, x: Tensor) -> Tensor | None:
-    if isinstance(parameter, (int, float)) and isinstance(x, Tensor):
+    if isinstance(parameter, numbers.Real) and isinstance(x, Tensor):
         # Filled on the device: a copy from the host would synchronise, and break graph capture.
         dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-        return x.new_full((), parameter, dtype=dtype)
+        return torch.full((), parameter, dtype=dtype, device=x.device)
     return parameter  # type: ignore[return-value]  # the op reports a wrong type
 
 
@@ -91,6 +93,7 @@ def linear(
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A copy of ``x`` in ``dtype``, rounded once to nearest even; so is its gradient.
 
-    ``x.to(dtype)`` takes float64 to 16 bits by way of float32, and so can round the wrong way.
+    In torch 2.11 to 2.14, ``x.to(dtype)`` takes float64 to 16 bits by way of float32, and so can
+    round the wrong way.
     """
     return torch.ops.precise.cast(x, dtype)

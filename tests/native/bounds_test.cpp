@@ -144,6 +144,7 @@ void test_rotary(const Backend& backend) {
        interleaved,
        y.in,
        x.in,
+       heads,
        grad_cos.data(),
        grad_sin.data()});
 

@@ -90,6 +90,7 @@ void test_rotary(const Backend& cuda, int64_t pairs) {
        false,
        {x.data, kDtype},
        {x.data, kDtype},
+       2,
        grad_cos.data(),
        grad_sin.data()});
   check(grad_cos.back() == 8, "rotary's table gradients");

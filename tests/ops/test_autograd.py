@@ -83,6 +83,45 @@ def test_vmap_over_each_subset_of_inputs(device, sample):
         assert_close(results[0::2], results[1::2])
 
 
+@each_sample
+def test_a_hessian_product_of_a_float32_mean(device, sample):
+    """torch gives the gradient of this loss a float64 tangent."""
+    tensors = [t.detach() for t in sample.tensors(device, torch.float32, torch.float32)]
+
+    def product(function, x, *others):
+        loss = torch.func.grad(lambda x: (function(x, *others).mean() - 1.0) ** 2)
+        return torch.func.jvp(loss, (x,), (x,))[1].float()
+
+    assert_close(
+        product(sample, *tensors), product(sample.reference, *(t.double() for t in tensors))
+    )
+
+
+@each_sample
+def test_writing_to_a_result_leaves_the_inputs_tangents_alone(device, sample):
+    tensors = [t.detach() for t in sample.tensors(device)]
+    if sample.name == "linear":
+        tensors[0] = tensors[0].flatten(0, -2)[0]  # the result is then shaped like the bias
+    for i, tensor in enumerate(tensors):
+        tangent = torch.ones_like(tensor)
+        with forward_ad.dual_level():
+            sample(*tensors[:i], forward_ad.make_dual(tensor, tangent), *tensors[i + 1 :]).mul_(5)
+        assert (tangent == 1).all()
+
+
+def test_an_infinite_tangent_stays_in_its_piece():
+    x, alpha = torch.tensor([-2.0, 0, 2]), torch.ones(1)
+    _, tangent = torch.func.jvp(lambda a: precise.srelu(x, alpha_r=a), (alpha,), (alpha / 0,))
+    assert tangent.tolist() == [0, 0, torch.inf]
+
+
+def test_vmap_corner_cases():
+    weights = torch.ones(0, 2, 3)
+    assert torch.vmap(precise.linear, (None, 0))(torch.ones(3), weights).shape == (0, 2)
+    with pytest.raises(RuntimeError, match="x must have shape"):
+        torch.vmap(precise.rotary, (0, None, None))(torch.ones(4), torch.ones(1), torch.ones(1))
+
+
 def test_vmap_does_not_broadcast_a_parameter_against_the_batch():
     with pytest.raises(RuntimeError, match="does not broadcast"):
         torch.vmap(precise.srelu, (0, None))(torch.ones(2, 3), torch.ones(2, 3))

@@ -38,7 +38,7 @@ def test_both_sides_of_every_midpoint(device, dtype, source, cast):
     assert_same_bits(cast(torch.cat([x, -x]).to(device), dtype), torch.cat([expected, -expected]))
 
 
-def test_the_cases_that_stock_torch_rounds_twice(device):
+def test_values_that_rounding_twice_gets_wrong(device):
     x = torch.tensor([1 + 2**-8 + 2**-40, 1 + 2**-11 + 2**-40], dtype=torch.float64, device=device)
     assert precise.cast(x[0], torch.bfloat16).item() == 1.0078125
     assert precise.cast(x[1], torch.float16).item() == 1.0009765625

@@ -71,3 +71,14 @@ def test_numbers_as_parameters_do_not_synchronise():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert y.tolist() == [2] * 8
+
+
+def test_linear_never_uses_tf32():
+    x = torch.full((256, 256), 1 + 2**-15, device="cuda")  # TF32 would round this to 1
+    weight, bias = torch.eye(256, device="cuda"), torch.zeros(256, device="cuda")
+    torch.set_float32_matmul_precision("high")
+    try:
+        results = precise.linear(x, weight), precise.linear(x, weight, bias)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert all(torch.equal(y, x) for y in results)

@@ -46,7 +46,15 @@ def test_any_shape_strides_and_dtypes(device, data):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize(("leading", "outputs"), [((9001,), 9), ((3, 5003), 3), ((1201, 7), 1)])
+@pytest.mark.parametrize(
+    ("leading", "outputs"),
+    [
+        pytest.param((70001,), 9, marks=pytest.mark.not_emulated),
+        ((9001,), 9),
+        ((3, 5003), 3),
+        ((1201, 7), 1),
+    ],
+)
 def test_several_slabs_of_a_transposed_input(device, leading, outputs, dtype):
     x = torch.randn(*reversed(leading), 120).to(device, dtype).transpose(0, -2)
     layer = torch.nn.Linear(120, outputs, device=device, dtype=torch.float64)

@@ -114,6 +114,12 @@ def test_srelu_scratch_is_under_five_percent(shape, parameter_shape, memory_form
     assert x.nbytes <= peak < 1.05 * x.nbytes
 
 
+def test_per_sample_parameters_take_little_scratch():
+    x, parameters = torch.ones(8, 256, 512), [torch.ones(8, 1, 512)] * 4
+    peak = peak_bytes(lambda: torch.ops.precise.srelu_backward(x, x, *parameters, [True] * 5))
+    assert peak < 1.05 * x.nbytes
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_rotary_allocates_only_its_output(transposed):
     x = torch.ones(2, 64, 3, 4, 32, dtype=torch.bfloat16)[:, :, 1]

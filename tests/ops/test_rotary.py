@@ -95,6 +95,12 @@ def test_many_dimensions(device, rank):
     check(x, *make_tables((*[2, 1] * (rank // 2), 2), device), False, wanted=(True,) * 3)
 
 
+@pytest.mark.parametrize("table_shape", [(8,), (3, 8)])
+def test_a_small_table_with_many_terms(device, table_shape):
+    x = torch.randn(7, 143, 3, 16, device=device)[:, 1:]
+    check(x, *make_tables(table_shape, device), False, wanted=(True,) * 3)
+
+
 def test_more_rows_than_a_grid_dimension(device):
     check(torch.randn(65537, 2, device=device), *make_tables((65537, 1), device), True)
 

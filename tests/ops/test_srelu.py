@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -59,6 +60,7 @@ LAYOUTS = {
     "channels_last": ((2, 64, 15, 15), (64, 1, 1)),
     "whole_sample": ((4, 3, 5, 7), (3, 5, 7)),
     "gap": ((4, 6, 5, 7), (6, 1, 7)),
+    "large_samples": ((3, 130, 40), (3, 1, 40)),
     "per_sample": ((6, 50, 11), (6, 1, 1)),
 }
 
@@ -101,6 +103,19 @@ def test_any_shape_strides_and_dtypes(device, data):
     check(x, parameters, grad, [not data.draw(st.booleans()) for _ in range(5)])
 
 
+def test_large_samples_with_parameters_of_mixed_shapes(device):
+    x, grad = torch.randn(2, 2, 3, 130, 40, device=device)
+    shapes = [(2, 3, 1, 40), (40,), (1, 1, 1, 1, 1), (3, 1, 1)]
+    check(x, [make_parameters(shape, device)[k] for k, shape in enumerate(shapes)], grad)
+
+
+def test_a_parameter_whose_storage_was_freed(device):
+    x, alpha = torch.ones(2, device=device), torch.ones(2, device=device)
+    alpha.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=r"shape \(2,\) has been freed"):
+        precise.srelu(x, alpha_r=alpha)
+
+
 def test_each_subset_of_gradients(device):
     x, grad = torch.randn(2, 40, 12, device=device)
     parameters = make_parameters(12, device)
@@ -117,7 +132,7 @@ def test_defaults_and_numbers(device):
     expected = [-0.8 + 0.1 * (-2 + 0.8), 0.5, 0.8 + 0.1 * (3 - 0.8)]
     assert torch.ops.precise.srelu(x).tolist() == expected
     assert precise.srelu(x, -0.8, 0.8, 0.1, 0.1).tolist() == expected
-    assert precise.srelu(x, -1, 1, alpha_l=0, alpha_r=2).tolist() == [-1, 0.5, 5]
+    assert precise.srelu(x, -1, 1, alpha_l=0, alpha_r=np.float32(2)).tolist() == [-1, 0.5, 5]
 
 
 @each_dtype
