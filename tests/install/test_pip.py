@@ -9,8 +9,8 @@ import os
 import shutil
 import site
 import subprocess
-import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from install.machine import USE_AN_OP
+from precise import _native
 
 pytestmark = pytest.mark.install
 
@@ -68,7 +69,7 @@ class Venv:
         assert (package / "py.typed").exists()
         assert not list(package.rglob("*.so"))
         # The binary's folder is named for its sources, so the install has every one of them.
-        assert binary == Path(sys.modules["precise._native"].module.__file__)
+        assert binary == Path(_native.module.__file__)
 
     def check_bundled_binary(self):
         no_cache = str(self.root / "no-cache")
@@ -115,7 +116,11 @@ def test_a_failed_build_stops_an_install_without_isolation_unless_waived(user, c
 def test_sdist(user, clone, tmp_path):
     user.python("-c", "import setuptools.build_meta as b; b.build_sdist('..')", cwd=clone)
     shutil.rmtree(clone)
-    user.install(*tmp_path.glob("*.tar.gz"))
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        names = {name.partition("/")[2] for name in archive.getnames()}
+    assert {"CMakeLists.txt", "cmake/sources.cmake"} <= names
+    user.install(sdist)
     user.check_sources_only()
 
 
