@@ -56,7 +56,7 @@ cuda-check: $(VENV)/.with-checks ## Run the CUDA kernels on the host; needs no G
 	$(IN_VENV) ctest --test-dir build/native --parallel 3 --output-on-failure
 
 cuda-build: $(VENV)/.with-checks ## Compile and link the CUDA kernels; needs nvcc and a CUDA torch
-	$(BIN)/python -m precise | grep "CUDA kernels: *built"
+	$(BIN)/python -m precise --require-cuda
 	$(PYTEST) tests/install -k real_build_gave_no_compiler_warning
 
 machine-code: $(VENV)/.with-checks ## Read the kernels' sm_80 and sm_90 code; needs the same

@@ -31,14 +31,19 @@ class SreluStream {
     return value == value ? value : std::numeric_limits<W>::quiet_NaN();
   }
 
+  bool is_plain() const {
+    return !args_.uniform_grad && args_.out;
+  }
+
   // Returns the body of a loop over blocks from `begin` on. It, `parameters_at` and `accumulate`
   // take an offset from there. Memory is prefetched `ahead` bytes in advance, unless that is zero.
-  template <class ParametersAt, class Accumulate>
+  // `kPlain` promises is_plain(), which takes the masks below out of the loop.
+  template <bool kPlain, class ParametersAt, class Accumulate>
   PRECISE_INLINE auto body(
       int64_t begin, int64_t ahead, ParametersAt parameters_at, Accumulate accumulate) {
     // A uniform gradient or an unwanted result is one block, on which a mask keeps the offset.
-    const bool has_grad = kPass != SreluPass::kValue && !args_.uniform_grad;
-    const bool has_out = !kSums || args_.out;
+    const bool has_grad = kPass != SreluPass::kValue && (kPlain || !args_.uniform_grad);
+    const bool has_out = kPlain || !kSums || args_.out;
     const T* x = args_.x.as<T>() + begin;
     const T* grad = has_grad ? static_cast<const T*>(args_.grad) + begin : uniform_grad_.data();
     T* out = has_out ? static_cast<T*>(args_.out) + begin : discarded_.data();
@@ -114,7 +119,7 @@ void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
         parameters[k] = splat(staged[channel - task.channels.begin][k]);
       }
       PerParameter<V> sums{};
-      const auto body = stream.body(
+      const auto body = stream.template body</*kPlain=*/false>(
           (row * shape.channels + channel) * shape.inner + task.inner.begin, kPrefetchBytes,
           [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; },
           [&](int64_t, V grad, V x, const auto& p)
@@ -204,12 +209,21 @@ class SreluColumns {
     // The processor cannot foresee the jump to a tile's next row, which matters once x outgrows the
     // cache. Otherwise prefetching only adds to the loads, of which the tables make enough.
     constexpr int64_t kCachedBytes = 8 << 20;
+    const bool prefetches =
+        width_ < row_size_ && args_.shape.size() * size_of(kDtypeOf<T>) > kCachedBytes;
+    if (stream_.is_plain() && !prefetches) {
+      run_rows<true>(rows, 0);
+    } else {
+      run_rows<false>(rows, prefetches ? row_size_ * sizeof(T) : 0);
+    }
+  }
+
+  template <bool kPlain>
+  PRECISE_INLINE void run_rows(Range rows, int64_t ahead) {
     const int64_t size = args_.shape.size();
-    const bool prefetches = width_ < row_size_ && size * size_of(kDtypeOf<T>) > kCachedBytes;
-    const int64_t ahead = prefetches ? row_size_ * sizeof(T) : 0;
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t begin = row * row_size_ + tile_.begin * args_.shape.inner;
-      const auto body = stream_.body(
+      const auto body = stream_.template body<kPlain>(
           begin, ahead,
           [&](int64_t column) PRECISE_INLINE_LAMBDA {
             PerParameter<V> values;

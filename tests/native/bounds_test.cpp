@@ -169,7 +169,7 @@ void test_rotary(const Backend& backend) {
 
 int main() {
   std::vector<Backend> backends = cpu_backends();
-  backends.push_back(emulated_cuda());
+  backends.insert(backends.begin(), emulated_cuda());
   for (const Backend& backend : backends) {
     for (int seed = 0; seed < 200; ++seed) {
       context = std::string(backend.name) + ", seed " + std::to_string(seed);
