@@ -23,7 +23,7 @@ __device__ __forceinline__ std::array<W, N> load_rotary_table(
 }
 
 template <class T, class W, bool kInterleaved>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, /*minBlocksPerMultiprocessor=*/2)
     rotary_packs_kernel(const __grid_constant__ RotaryArgs args, const RotaryPackPlan plan) {
   constexpr int N = kPackLanes<T>;
   const int64_t thread = global_thread();

@@ -22,25 +22,27 @@ __device__ __forceinline__ PerLane<T> run_srelu_packs(
     NextSpan next_span) {
   using W = opmath_t<T>;
   constexpr int N = kPackLanes<T>;
+  // The sums leave registers for only half as many packs, each of which is two loads here.
+  constexpr int kInFlight = kSreluPacksInFlight / (kPass == SreluPass::kAllGrads ? 2 : 1);
   // Lanes outside a span hold NaN, which falls in the middle piece and so adds to no sum.
   const T padding = std::numeric_limits<T>::quiet_NaN();
   const T* grad = static_cast<const T*>(args.grad);
   const bool uniform = kPass != SreluPass::kValue && args.uniform_grad;
 
-  Pack<T> grads[kSreluPacksInFlight];
+  Pack<T> grads[kInFlight];
   if constexpr (kPass != SreluPass::kValue) {
 #pragma unroll
-    for (int u = 0; u < kSreluPacksInFlight; ++u) {
+    for (int u = 0; u < kInFlight; ++u) {
       grads[u] = Pack<T>::filled(uniform ? *grad : padding);
     }
   }
   PerLane<T> sums{};
 #pragma unroll 1
-  for (int done = 0; done < plan.packs_per_thread; done += kSreluPacksInFlight) {
-    Span<N> spans[kSreluPacksInFlight];
-    Pack<T> xs[kSreluPacksInFlight];
+  for (int done = 0; done < plan.packs_per_thread; done += kInFlight) {
+    Span<N> spans[kInFlight];
+    Pack<T> xs[kInFlight];
 #pragma unroll
-    for (int u = 0; u < kSreluPacksInFlight; ++u) {
+    for (int u = 0; u < kInFlight; ++u) {
       spans[u] = next_span();
       xs[u] = spans[u].load(args.x.as<T>(), plan.aligned, padding);
       if (kPass != SreluPass::kValue && !uniform) {
@@ -48,7 +50,7 @@ __device__ __forceinline__ PerLane<T> run_srelu_packs(
       }
     }
 #pragma unroll
-    for (int u = 0; u < kSreluPacksInFlight; ++u) {
+    for (int u = 0; u < kInFlight; ++u) {
       const auto x = xs[u].lanes();
       std::array<T, N> result;
 #pragma unroll

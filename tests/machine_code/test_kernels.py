@@ -41,7 +41,8 @@ def wide_accesses(kernel):
     if family(kernel) == "rotary_packs":  # both halves of each row
         return 2 * UNROLL, 2 * UNROLL
     is_backward = arguments[1] != "(SreluPass)0"
-    return UNROLL * (1 + is_backward), UNROLL
+    packs = UNROLL // 2 if arguments[1] == "(SreluPass)2" else UNROLL
+    return packs * (1 + is_backward), packs
 
 
 def main_path(kernel, name):
@@ -68,7 +69,7 @@ def test_no_spills_or_local_memory(kernels):
         for k in kernels
         if k.stack_bytes or k.spilled_bytes or k.local_accesses()
     }
-    assert_none(faults, known="rotary_packs_kernel<double")
+    assert not faults
 
 
 def test_no_atomics(kernels):
@@ -88,7 +89,7 @@ def test_fast_paths_issue_their_loads_before_waiting(kernels):
         loads, _ = wide_accesses(kernel)
         if (pending := kernel.most_in_flight(main_path(kernel, "LDG"))) < loads:
             faults[kernel.name] = f"{pending} of {loads}"
-    assert_none(faults, known=r"srelu_\w+<double|rotary_packs_kernel<(double|float), double")
+    assert_none(faults, known=r"srelu_\w+<double")
 
 
 def test_no_division_in_the_loops_of_fast_paths(kernels):
