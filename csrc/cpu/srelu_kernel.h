@@ -10,9 +10,11 @@
 namespace precise::cpu::PRECISE_ISA {
 
 // The pass itself, over a run of consecutive elements.
-template <class T, SreluPass kPass>
+// `kPlain` promises that the gradient and the result are whole arrays, which saves instructions.
+template <class T, SreluPass kPass, bool kPlain>
 class SreluStream {
  public:
+  using Element = T;
   using W = opmath_t<T>;
   using V = Vector<W>;
   static constexpr Order kOrder = kCheapestOrder<T>;
@@ -31,14 +33,9 @@ class SreluStream {
     return value == value ? value : std::numeric_limits<W>::quiet_NaN();
   }
 
-  bool is_plain() const {
-    return !args_.uniform_grad && args_.out;
-  }
-
   // Returns the body of a loop over blocks from `begin` on. It, `parameters_at` and `accumulate`
-  // take an offset from there. Memory is prefetched `ahead` bytes in advance, unless that is zero.
-  // `kPlain` promises is_plain(), which takes the masks below out of the loop.
-  template <bool kPlain, class ParametersAt, class Accumulate>
+  // take an offset from there. Memory is prefetched `ahead` bytes in advance.
+  template <class ParametersAt, class Accumulate>
   PRECISE_INLINE auto body(
       int64_t begin, int64_t ahead, ParametersAt parameters_at, Accumulate accumulate) {
     // A uniform gradient or an unwanted result is one block, on which a mask keeps the offset.
@@ -51,12 +48,10 @@ class SreluStream {
     const int64_t out_mask = has_out ? -1 : 0;
 
     return [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
-      if (ahead) {
-        prefetch(x + i, ahead);
-        prefetch(out + (i & out_mask), ahead);
-        if constexpr (kPass != SreluPass::kValue) {
-          prefetch(grad + (i & grad_mask), ahead);
-        }
+      prefetch(x + i, ahead);
+      prefetch(out + (i & out_mask), ahead);
+      if constexpr (kPass != SreluPass::kValue) {
+        prefetch(grad + (i & grad_mask), ahead);
       }
       // Lanes past the end hold NaN, which falls in the middle piece and so adds to no sum.
       const Block<W> in = access.template load<kOrder>(x + i, std::numeric_limits<W>::quiet_NaN());
@@ -91,9 +86,9 @@ inline double* srelu_sums(const SreluArgs& args, int64_t slot, int64_t channel) 
   return args.scratch + (slot * args.shape.channels + channel) * kSreluParameters;
 }
 
-template <class T, SreluPass kPass>
+template <class Stream>
 void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
-  using Stream = SreluStream<T, kPass>;
+  using T = typename Stream::Element;
   using W = typename Stream::W;
   using V = typename Stream::V;
   // See Note [Accuracy of the parameter gradients]. The tail and add_each_sum add two roundings
@@ -119,7 +114,7 @@ void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
         parameters[k] = splat(staged[channel - task.channels.begin][k]);
       }
       PerParameter<V> sums{};
-      const auto body = stream.template body</*kPlain=*/false>(
+      const auto body = stream.body(
           (row * shape.channels + channel) * shape.inner + task.inner.begin, kPrefetchBytes,
           [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; },
           [&](int64_t, V grad, V x, const auto& p)
@@ -145,9 +140,9 @@ void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
 }
 
 // Runs one thread's tasks by columns. Consecutive tasks on one tile share its set-up.
-template <class T, SreluPass kPass>
+template <class Stream>
 class SreluColumns {
-  using Stream = SreluStream<T, kPass>;
+  using T = typename Stream::Element;
   using W = typename Stream::W;
   using V = typename Stream::V;
 
@@ -206,24 +201,13 @@ class SreluColumns {
   }
 
   void run_rows(Range rows) {
-    // The processor cannot foresee the jump to a tile's next row, which matters once x outgrows the
-    // cache. Otherwise prefetching only adds to the loads, of which the tables make enough.
-    constexpr int64_t kCachedBytes = 8 << 20;
-    const bool prefetches =
-        width_ < row_size_ && args_.shape.size() * size_of(kDtypeOf<T>) > kCachedBytes;
-    if (stream_.is_plain() && !prefetches) {
-      run_rows<true>(rows, 0);
-    } else {
-      run_rows<false>(rows, prefetches ? row_size_ * sizeof(T) : 0);
-    }
-  }
-
-  template <bool kPlain>
-  PRECISE_INLINE void run_rows(Range rows, int64_t ahead) {
+    // A tile that is narrower than its rows goes on in the next row. The tables leave less of L1
+    // for prefetched data than by planes.
+    const int64_t ahead = width_ < row_size_ ? row_size_ * sizeof(T) : kPrefetchBytes / 2;
     const int64_t size = args_.shape.size();
     for (int64_t row = rows.begin; row < rows.end; ++row) {
       const int64_t begin = row * row_size_ + tile_.begin * args_.shape.inner;
-      const auto body = stream_.template body<kPlain>(
+      const auto body = stream_.body(
           begin, ahead,
           [&](int64_t column) PRECISE_INLINE_LAMBDA {
             PerParameter<V> values;
@@ -299,36 +283,44 @@ class SreluColumns {
   alignas(64) Table<double> totals_;
 };
 
+template <class Stream>
+void run_srelu_tasks(const SreluArgs& args, const SreluPlan& plan) {
+  parallel_for(plan.tasks(), 1, [&](int64_t begin, int64_t end) {
+    if (plan.by_columns) {
+      const auto columns = std::make_unique<SreluColumns<Stream>>(args, plan);
+      for (int64_t task = begin; task < end; ++task) {
+        columns->run(plan[task]);
+      }
+    } else {
+      for (int64_t task = begin; task < end; ++task) {
+        run_srelu_planes<Stream>(args, plan[task]);
+      }
+    }
+  });
+}
+
 template <SreluPass kPass>
 void run_srelu_pass(const SreluArgs& args, const SreluPlan& plan) {
   visit(args.x.dtype, [&](auto type) {
     using T = decltype(type);
-    parallel_for(plan.tasks(), 1, [&](int64_t begin, int64_t end) {
-      if (plan.by_columns) {
-        const auto columns = std::make_unique<SreluColumns<T, kPass>>(args, plan);
-        for (int64_t task = begin; task < end; ++task) {
-          columns->run(plan[task]);
-        }
-      } else {
-        for (int64_t task = begin; task < end; ++task) {
-          run_srelu_planes<T, kPass>(args, plan[task]);
-        }
-      }
-    });
+    if (!args.uniform_grad && args.out) {
+      run_srelu_tasks<SreluStream<T, kPass, true>>(args, plan);
+    } else if constexpr (kPass != SreluPass::kValue) {
+      run_srelu_tasks<SreluStream<T, kPass, false>>(args, plan);
+    }
   });
 }
 
 inline void srelu_forward(const SreluArgs& args) {
-  run_srelu_pass<SreluPass::kValue>(args, plan_srelu(args.shape, /*with_sums=*/false));
+  run_srelu_pass<SreluPass::kValue>(args, plan_srelu(args, /*with_sums=*/false));
 }
 
 inline int64_t srelu_scratch_size(const SreluArgs& args) {
-  return plan_srelu(args.shape, /*with_sums=*/true).slots() * args.shape.channels *
-         kSreluParameters;
+  return plan_srelu(args, /*with_sums=*/true).slots() * args.shape.channels * kSreluParameters;
 }
 
 inline void srelu_backward(const SreluArgs& args) {
-  const SreluPlan plan = plan_srelu(args.shape, /*with_sums=*/args.scratch != nullptr);
+  const SreluPlan plan = plan_srelu(args, /*with_sums=*/args.scratch != nullptr);
   if (!args.scratch) {
     run_srelu_pass<SreluPass::kInputGrad>(args, plan);
     return;

@@ -75,7 +75,8 @@ struct SreluPlan {
   }
 };
 
-inline SreluPlan plan_srelu(const SreluShape& shape, bool with_sums) {
+inline SreluPlan plan_srelu(const SreluArgs& args, bool with_sums) {
+  const SreluShape& shape = args.shape;
   // Enough tasks to balance many threads; more would only add slots.
   constexpr int64_t kMaxTasks = 256;
   // A slot takes 32 bytes per channel: at most 3% of the 16-bit elements that it sums up.
@@ -86,8 +87,8 @@ inline SreluPlan plan_srelu(const SreluShape& shape, bool with_sums) {
 
   const int64_t task_size = std::max(kGrainSize, shape.size() / kMaxTasks);
   const int64_t period = shape.channels * shape.inner;
-  // Measured: 7 x 7 planes are faster by columns, and 14 x 14 ones by planes.
-  const int64_t min_plane = shape.outer < 8 ? kBlockSize : 96;
+  // Measured: 7 x 7 planes are faster by columns in 16 bits, and by planes in 32.
+  const int64_t min_plane = shape.outer < 8 ? kBlockSize : size_of(args.x.dtype) == 2 ? 96 : 32;
 
   if (shape.channels == 1 || shape.inner >= min_plane) {
     const Split inner = Split::at_least(shape.inner, task_size, kBlockSize);
