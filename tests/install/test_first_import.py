@@ -73,6 +73,11 @@ def test_eight_importers_share_one_failure_and_the_next_tries_again(machine):
     assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
 
 
+def test_the_compiler_may_be_a_command(machine):
+    machine.check(USE_AN_OP, CXX=f"env {machine.environment['CXX']} -pipe")
+    assert machine.links == 1
+
+
 def test_a_killed_build_does_not_break_the_next_import(machine):
     machine.hold_the_linker()
     process = machine.start(USE_AN_OP, start_new_session=True, stderr=subprocess.DEVNULL)

@@ -65,13 +65,25 @@ def check_tools() -> None:
         )
 
 
+def _compiler_environment(folder: Path) -> dict[str, str]:
+    """Some releases of torch take all of `CXX` as a program's name, so a command gets a script."""
+    compiler = os.environ.get("CXX", "c++")
+    if " " not in compiler:
+        return {}
+    script = folder / "precise-c++"
+    script.write_text(f'#!/bin/sh\nexec {compiler} "$@"\n')
+    script.chmod(0o755)
+    # Found by name, because other releases would split a path at its spaces.
+    return {"CXX": script.name, "PATH": os.pathsep.join([_search_path(), str(folder)])}
+
+
 def compile_extension(folder: Path, toolkit: cuda.Toolkit | None, log: Path) -> Path:
     """Builds in the empty `folder` and returns the library."""
     flags = list(sources.CXX_FLAGS)
-    environment = {}
+    environment = _compiler_environment(folder)
     if toolkit is not None:
         architectures = cuda.architectures(toolkit)
-        environment = {"CUDA_HOME": str(toolkit.home), "TORCH_CUDA_ARCH_LIST": architectures}
+        environment |= {"CUDA_HOME": str(toolkit.home), "TORCH_CUDA_ARCH_LIST": architectures}
         flags.append(shlex.quote(f'-DPRECISE_CUDA_ARCHITECTURES="{architectures}"'))
     units = sources.write_units(folder, sources.units(cuda=toolkit is not None, python=True))
     arguments = {
@@ -91,7 +103,7 @@ def _run_worker(arguments: Mapping[str, Any], environment: Mapping[str, str], lo
     with log.open("w") as output:
         result = subprocess.run(
             [sys.executable, "-c", _WORKER, json.dumps([list(map(str, sys.path)), arguments])],
-            env={**os.environ, **environment, "PATH": _search_path()},
+            env={**os.environ, "PATH": _search_path(), **environment},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=subprocess.STDOUT,
