@@ -167,6 +167,8 @@ def targets() -> Iterator[Case]:
     yield linear((262144, 16), 4)
     yield linear((16384, 256), 256)
     yield linear((4096, 1024), 1024)
+    yield linear((16384, 1024), 1024)
+    yield linear((8192, 512), 512)
     yield linear((4096, 16), 1024)
     yield linear((8, 64), 64)
 

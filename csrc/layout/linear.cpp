@@ -1,7 +1,7 @@
 #include "layout/linear.h"
 
 #include <ATen/Context.h>
-
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/ones.h>
@@ -59,7 +59,7 @@ class SlabBuffer {
   // Has `fill` compute a matrix, and rounds it once into the contiguous `slab`.
   template <class Fill>
   void write(const Tensor& slab, const Fill& fill) {
-    if (slab.size(-1) <= kernels_.max_thin_columns && row_count(slab) >= kernels_.min_slab_rows) {
+    if (slab.size(-1) <= kernels_.max_thin_columns && row_count(slab) >= kMinSlabRows) {
       write_by_columns(slab, fill);
       return;
     }
@@ -96,10 +96,11 @@ class SlabBuffer {
   Tensor matrix_;
 };
 
-int64_t slab_rows(const LinearKernels& kernels, const Tensor& wide_weight) {
-  const int64_t row_bytes =
-      (wide_weight.size(0) + wide_weight.size(1)) * wide_weight.element_size();
-  return std::max(kernels.min_slab_rows, kernels.slab_bytes / std::max<int64_t>(row_bytes, 1));
+LinearSizes sizes_of(const Tensor& rows, const Tensor& wide_weight) {
+  const int64_t bytes = wide_weight.element_size();
+  return {
+      row_count(rows), (wide_weight.size(0) + wide_weight.size(1)) * bytes,
+      wide_weight.numel() * bytes};
 }
 
 Tensor run_linear(
@@ -115,18 +116,32 @@ Tensor run_linear(
       x.scalar_type(), weight, dtype_if_defined(or_undefined(bias)), out.scalar_type());
   const Tensor wide_weight = cast_if_needed(weight, dtype).t();
   const Tensor wide_bias = cast_if_needed(or_undefined(bias), dtype);
-  SlabBuffer input(kernels, dtype);
-  SlabBuffer output(kernels, dtype);
-  for_each_slab(std::array{x, out}, slab_rows(kernels, wide_weight), [&](const auto& slab) {
-    output.write(slab[1], [&](Tensor& y) {
-      if (wide_bias.defined()) {
-        // addmm with a 1-d bias would go to cuBLASLt, which ignores NoTF32Guard.
-        y.copy_(wide_bias).addmm_(input.read(slab[0]), wide_weight);
-      } else {
-        at::mm_out(y, input.read(slab[0]), wide_weight);
-      }
-    });
-  });
+  const SlabPlan plan = kernels.plan_forward(sizes_of(x, wide_weight));
+  c10::SmallVector<std::array<Tensor, 2>, 1> slabs;
+  for_each_slab(
+      std::array{x, out}, plan.max_rows, [&](const auto& slab) { slabs.push_back(slab); });
+
+  const auto run_slabs = [&](int64_t begin, int64_t end) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;  // other threads start above it
+    SlabBuffer input(kernels, dtype);
+    SlabBuffer output(kernels, dtype);
+    for (int64_t i = begin; i < end; ++i) {
+      const Tensor wide_x = input.read(slabs[i][0]);
+      output.write(slabs[i][1], [&](Tensor& y) {
+        if (wide_bias.defined()) {
+          // addmm with a 1-d bias would go to cuBLASLt, which ignores NoTF32Guard.
+          y.copy_(wide_bias).addmm_(wide_x, wide_weight);
+        } else {
+          at::mm_out(y, wide_x, wide_weight);
+        }
+      });
+    }
+  };
+  if (plan.parallel_for) {
+    plan.parallel_for(slabs.size(), 1, run_slabs);
+  } else {
+    run_slabs(0, slabs.size());
+  }
   return out;
 }
 
@@ -154,7 +169,8 @@ LinearGrads run_linear_backward(
   SlabBuffer grads(kernels, dtype);
   SlabBuffer inputs(kernels, dtype);  // a slab of x, then of its gradient
   const std::array tensors{grad_output, mask[1] ? *x : Tensor(), grad_x};
-  for_each_slab(tensors, slab_rows(kernels, wide_weight), [&](const auto& slab) {
+  const int64_t max_rows = kernels.backward_slab_rows(sizes_of(grad_output, wide_weight));
+  for_each_slab(tensors, max_rows, [&](const auto& slab) {
     const Tensor grad = grads.read(slab[0]);
     if (mask[1]) {
       weight_sum.addmm_(grad.t(), inputs.read(slab[1]));

@@ -1,5 +1,6 @@
 """Threads, instruction sets and memory."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -24,20 +25,42 @@ LARGE = {
 }
 
 
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("sample", LARGE.values(), ids=LARGE)
 def test_the_number_of_threads_changes_no_bit(sample, dtype):
     tensors = sample.tensors("cpu", dtype)
-    threads, runs = torch.get_num_threads(), []
-    try:
-        for count in 1, 2, 7:
-            torch.set_num_threads(count)
+    runs = []
+    for count in 1, 2, 7:
+        with threads(count):
             runs.append(value_and_grads(sample, tensors))
-    finally:
-        torch.set_num_threads(threads)
     for first, *others in zip(*runs, strict=True):
         for other in others:
             assert_same_bits(other, first)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("outputs", [3, 40])
+def test_linear_with_slabs_on_several_threads(outputs, dtype, mode):
+    # Small integers, whose sums are exact in any order.
+    weight, bias = torch.randint(-2, 3, (outputs, 60)), torch.randint(-2, 3, (outputs,))
+    x = torch.randint(-2, 3, (5, 4001, 60)).transpose(0, 1)
+    wide = torch.promote_types(dtype, torch.float32)
+    parameters = [t.to(wide).requires_grad_() for t in (weight, bias)]
+    with threads(7), mode(), torch.autocast("cpu"):
+        y = precise.linear(x.to(dtype), *parameters)
+    assert y.requires_grad == (mode is torch.enable_grad)
+    assert torch.equal(y, (x @ weight.T + bias).to(dtype))
 
 
 @pytest.mark.gpu
@@ -142,4 +165,5 @@ def test_linear_scratch_does_not_grow_with_the_rows():
         )
 
     # A 4 MiB slab, and a quarter of its wide x again to make the narrow x contiguous.
-    assert max(scratch(2**17), scratch(2**20)) < 1.3 * 2**22
+    with threads(1):  # the profiler sees no other thread's memory
+        assert max(scratch(2**17), scratch(2**20)) < 1.3 * 2**22
