@@ -24,7 +24,7 @@ add_library(kernels STATIC backends.cpp ${emulator}/emulator.cpp ${cuda_kernels}
 target_compile_options(kernels PUBLIC ${sanitizers})
 target_link_options(kernels PUBLIC ${sanitizers})
 
-foreach(name bounds_test offsets_test)
+foreach(name bounds_test offsets_test same_bits_test)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} kernels)
   add_test(${name} ${name})
