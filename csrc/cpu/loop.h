@@ -23,6 +23,23 @@ struct WholeBlock {
   }
 };
 
+// A whole block of a result, aligned to a vector. See Note [Storing past the cache].
+struct UncachedBlock {
+  template <class W>
+  PRECISE_INLINE static void store(W* to, const Block<W>& block) {
+    for (int v = 0; v < kBlockVectors<W>; ++v) {
+      store_past_cache(to + v * kLanes<W>, bits_as<Bits32>(block[v]));
+    }
+  }
+
+  // A thread calls this after its last store, so that the others see them all.
+  PRECISE_INLINE static void finish() {
+#ifdef __x86_64__
+    _mm_sfence();
+#endif
+  }
+};
+
 struct PartialBlock {
   int64_t size;
 
@@ -100,10 +117,15 @@ PRECISE_INLINE void for_each_overlapping_block(int64_t size, const Body& body) {
   }
 }
 
-// A hint, which may well point past the array: hence the arithmetic on an integer.
-PRECISE_INLINE void prefetch(const void* pointer, int64_t bytes_ahead) {
-  __builtin_prefetch(
-      reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(pointer) + bytes_ahead));
+// Asks for the blocks that far ahead. They may well lie past the array: hence the integer
+// arithmetic.
+template <int kBlocks = 1, class T>
+PRECISE_INLINE void prefetch(const T* block, int64_t bytes_ahead) {
+  constexpr size_t kLineBytes = 64;
+  for (size_t line = 0; line < kBlocks * kBlockSize * sizeof(T); line += kLineBytes) {
+    __builtin_prefetch(
+        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(block) + bytes_ahead + line));
+  }
 }
 
 // Far enough to cover the latency of memory, in a loop that streams through it.

@@ -116,8 +116,8 @@ void rotate_row(const RotaryArgs& args, const T* x, const W* cos, const W* sin, 
   const RowRotation<T, W, kInterleaved> rotation{
       {args.pairs}, args.inverse ? W{-1} : W{1}, x, cos, sin, out};
   for_each_overlapping_block(args.pairs, [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
-    prefetch(x + 2 * i, kPrefetchBytes);
-    prefetch(out + 2 * i, kPrefetchBytes);
+    prefetch<2>(x + 2 * i, kPrefetchBytes);
+    prefetch<2>(out + 2 * i, kPrefetchBytes);
     if (__builtin_expect(rotation.template turn<false>(i, access), false)) {
       rotation.turn_with_care(rotation, i, access);
     }

@@ -1,4 +1,4 @@
-// What the CPU kernels need from the process: an instruction set and threads.
+// What the CPU kernels need from the process: an instruction set, threads and the size of a cache.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -30,6 +30,13 @@ int64_t thread_count();
 
 // Splits [0, count) among torch's threads. If `body` throws, so does this.
 void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, int64_t)> body);
+
+// Note [Storing past the cache]
+// An ordinary store first reads its line from memory. A non-temporal one does not, which saves a
+// third of a forward pass's traffic, but leaves nothing in the cache for the next op. So it is for
+// results that would be gone from the cache anyway. It is also slower on new pages, which the
+// operating system has just cleared into the cache.
+bool is_better_stored_past_cache(const void* result, int64_t bytes);
 
 }  // namespace precise::cpu
 

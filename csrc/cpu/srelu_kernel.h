@@ -9,9 +9,15 @@
 
 namespace precise::cpu::PRECISE_ISA {
 
+// What is known of a call's arrays. Each promise saves instructions or traffic.
+enum class SreluArrays {
+  kAny,
+  kWhole,     // the gradient is not uniform, and the result is wanted
+  kUncached,  // that, and the result's whole blocks are UncachedBlocks
+};
+
 // The pass itself, over a run of consecutive elements.
-// `kPlain` promises that the gradient and the result are whole arrays, which saves instructions.
-template <class T, SreluPass kPass, bool kPlain>
+template <class T, SreluPass kPass, SreluArrays kArrays>
 class SreluStream {
  public:
   using Element = T;
@@ -19,6 +25,8 @@ class SreluStream {
   using V = Vector<W>;
   static constexpr Order kOrder = kCheapestOrder<T>;
   static constexpr bool kSums = kPass == SreluPass::kAllGrads;
+  static constexpr bool kPlain = kArrays != SreluArrays::kAny;
+  static constexpr bool kUncached = kArrays == SreluArrays::kUncached;
 
   explicit SreluStream(const SreluArgs& args) : args_(args) {
     if (args.uniform_grad) {
@@ -49,7 +57,9 @@ class SreluStream {
 
     return [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
       prefetch(x + i, ahead);
-      prefetch(out + (i & out_mask), ahead);
+      if constexpr (!kUncached) {
+        prefetch(out + (i & out_mask), ahead);
+      }
       if constexpr (kPass != SreluPass::kValue) {
         prefetch(grad + (i & grad_mask), ahead);
       }
@@ -71,7 +81,11 @@ class SreluStream {
           }
         }
       }
-      access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
+      if constexpr (kUncached && std::is_same_v<decltype(access), WholeBlock>) {
+        UncachedBlock::store(out + i, result);
+      } else {
+        access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
+      }
     };
   }
 
@@ -296,6 +310,9 @@ void run_srelu_tasks(const SreluArgs& args, const SreluPlan& plan) {
         run_srelu_planes<Stream>(args, plan[task]);
       }
     }
+    if constexpr (Stream::kUncached) {
+      UncachedBlock::finish();
+    }
   });
 }
 
@@ -303,11 +320,22 @@ template <SreluPass kPass>
 void run_srelu_pass(const SreluArgs& args, const SreluPlan& plan) {
   visit(args.x.dtype, [&](auto type) {
     using T = decltype(type);
-    if (!args.uniform_grad && args.out) {
-      run_srelu_tasks<SreluStream<T, kPass, true>>(args, plan);
-    } else if constexpr (kPass != SreluPass::kValue) {
-      run_srelu_tasks<SreluStream<T, kPass, false>>(args, plan);
+    if (args.uniform_grad || !args.out) {
+      if constexpr (kPass != SreluPass::kValue) {
+        run_srelu_tasks<SreluStream<T, kPass, SreluArrays::kAny>>(args, plan);
+      }
+      return;
     }
+    // In 16 bits, arithmetic is the limit, and storing past the cache gains nothing.
+    if constexpr (sizeof(T) > 2) {
+      if (is_better_stored_past_cache(args.out, args.shape.size() * sizeof(T)) &&
+          plan.keeps_blocks_aligned() &&
+          reinterpret_cast<uintptr_t>(args.out) % sizeof(Floats) == 0) {
+        run_srelu_tasks<SreluStream<T, kPass, SreluArrays::kUncached>>(args, plan);
+        return;
+      }
+    }
+    run_srelu_tasks<SreluStream<T, kPass, SreluArrays::kWhole>>(args, plan);
   });
 }
 

@@ -67,6 +67,12 @@ struct SreluPlan {
     return slots() * channels.count;
   }
 
+  // Whether every run of elements starts a whole number of blocks into the array.
+  bool keeps_blocks_aligned() const {
+    const int64_t channels_apart = by_columns ? std::gcd(channels.size, channels.step) : 1;
+    return channels_apart * inner.size % kBlockSize == 0;
+  }
+
   Task operator[](int64_t task) const {
     // Planes go in memory order. Columns go down one tile after another, to share its set-up.
     const int64_t slot = by_columns ? task % slots() : task / channels.count;

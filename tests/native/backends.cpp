@@ -22,6 +22,12 @@ void cpu::parallel_for(int64_t count, int64_t, c10::function_ref<void(int64_t, i
   }
 }
 
+// Every other time, whatever the size.
+bool cpu::is_better_stored_past_cache(const void*, int64_t) {
+  static int calls = 0;
+  return ++calls % 2;
+}
+
 template <class Args, cudaError_t (*kLaunch)(const Args&, cudaStream_t)>
 static void checked(const Args& args) {
   const cudaError_t status = kLaunch(args, nullptr);

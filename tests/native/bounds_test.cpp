@@ -28,7 +28,7 @@ class Array {
  public:
   Array(int64_t size, Dtype dtype) {
     const int64_t skipped = engine() % 8 == 0;
-    bytes_.reset(new char[(skipped + size) * size_of(dtype)]);
+    bytes_.reset(static_cast<char*>(operator new((skipped + size) * size_of(dtype), kAlignment)));
     out = AnyOutput{bytes_.get(), dtype} + skipped;
     in = {out.data, dtype};
     for (int64_t i = 0; i < size; ++i) {
@@ -50,7 +50,15 @@ class Array {
   AnyOutput out;
 
  private:
-  std::unique_ptr<char[]> bytes_;
+  static constexpr std::align_val_t kAlignment{64};  // as torch's allocator gives
+
+  struct Free {
+    void operator()(char* bytes) const {
+      operator delete(bytes, kAlignment);
+    }
+  };
+
+  std::unique_ptr<char, Free> bytes_;
 };
 
 void test_cast(const Backend& backend) {

@@ -85,6 +85,25 @@ print(len(os.listdir("/proc/self/task")) - before)
     assert int(subprocess.check_output([sys.executable, "-c", script])) == 4
 
 
+def test_results_stored_past_the_cache_have_the_same_bits():
+    # These settings make glibc reuse pages, without which the stores stay ordinary ones.
+    environment = {**os.environ, "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+    script = """
+import torch, precise
+torch.set_num_threads(2)
+def run(x, alpha):
+    grad_x = torch.ops.precise.srelu_backward(x, x, *[alpha] * 4, [True] * 5)[0]
+    return precise.srelu(x, *[alpha] * 4), grad_x
+for dtype, shape in [(torch.float32, (16, 2**10, 2**10)), (torch.float64, (2**13, 2**10, 1))]:
+    x, alpha = torch.randn(shape).to(dtype), torch.randn(2**10, 1)
+    parts = zip(*(run(part, alpha) for part in x.chunk(16)))  # too small to leave the cache
+    expected = [torch.cat(part) for part in parts]
+    torch.full((8, *shape), torch.nan, dtype=dtype)  # leaves used pages behind
+    assert all(map(torch.equal, run(x, alpha), expected))
+"""
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
 def test_the_instruction_set_follows_torch():
     expected = {"AVX512": "avx512", "AVX2": "avx2"}.get(torch.backends.cpu.get_cpu_capability())
     assert _native.module.instruction_set in ([expected] if expected else ["baseline", "neon"])

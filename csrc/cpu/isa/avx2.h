@@ -23,6 +23,10 @@ PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
   return bits_as<Bits32>(_mm256_cvtepu16_epi32(load_unaligned<__m128i>(from)));
 }
 
+PRECISE_INLINE void store_past_cache(void* to, Bits32 bits) {
+  _mm256_stream_si256(static_cast<__m256i*>(to), bits_as<__m256i>(bits));
+}
+
 PRECISE_INLINE Bits16 unordered(Floats a, Floats b) {
   return bits_as<Bits16>(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
 }

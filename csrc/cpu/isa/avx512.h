@@ -32,6 +32,10 @@ PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
   return bits_as<Bits32>(_mm512_cvtepu16_epi32(load_unaligned<__m256i>(from)));
 }
 
+PRECISE_INLINE void store_past_cache(void* to, Bits32 bits) {
+  _mm512_stream_si512(static_cast<__m512i*>(to), bits_as<__m512i>(bits));
+}
+
 PRECISE_INLINE Bits16 unordered(Floats a, Floats b) {
   return bits_as<Bits16>(_mm512_movm_epi32(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q)));
 }

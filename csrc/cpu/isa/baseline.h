@@ -36,6 +36,15 @@ PRECISE_INLINE Bits32 load_zero_extended(const void* from) {
   return __builtin_convertvector(load_unaligned<Narrow>(from), Bits32);
 }
 
+// To an aligned address. See Note [Storing past the cache].
+PRECISE_INLINE void store_past_cache(void* to, Bits32 bits) {
+#ifdef __x86_64__
+  _mm_stream_si128(static_cast<__m128i*>(to), bits_as<__m128i>(bits));
+#else
+  store_unaligned(to, bits);
+#endif
+}
+
 // All ones in the lanes where either is NaN.
 PRECISE_INLINE Bits16 unordered(Floats a, Floats b) {
   return bits_as<Bits16>((a != a) | (b != b));
