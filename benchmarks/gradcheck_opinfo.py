@@ -174,7 +174,8 @@ def operators(dtype: torch.dtype) -> list[Any]:
         for op in op_db
         if op.supports_autograd
         and dtype in op.supported_backward_dtypes("cpu")
-        and not (op.has_nondeterministic_output or seeded(op) or excused(op))
+        and not getattr(op, "has_nondeterministic_output", False)  # torch 2.11 has no such mark
+        and not (seeded(op) or excused(op))
     ]
 
 

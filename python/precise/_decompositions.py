@@ -84,9 +84,10 @@ def _srelu_backward(grad_output: Tensor, x: Tensor, *arguments: Any) -> _Grads:
     right = wide >= t_r
     left = (wide <= t_l) & ~right
     grad_x = torch.where(right, grad * a_r, torch.where(left, grad * a_l, grad)).to(x.dtype)
+    zero = wide.new_zeros(())
     partials = (left, 1 - a_l), (right, 1 - a_r), (left, wide - t_l), (right, wide - t_r)
     return _laid_out_like(grad_x, x) if mask[0] else None, *(
-        _sum_like(torch.where(piece, grad * partial, 0), parameter) if wanted else None
+        _sum_like(torch.where(piece, grad * partial, zero), parameter) if wanted else None
         for (piece, partial), parameter, wanted in zip(partials, parameters, mask[1:], strict=True)
     )
 

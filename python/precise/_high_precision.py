@@ -12,6 +12,7 @@ from torch import Tensor
 
 from . import _native, functional, reference
 from .amp._nested import map_tensors
+from .amp._region import has_autocast
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -135,7 +136,7 @@ def _call(
 def _without_autocast(device_types: list[str], run: Callable[[], _R]) -> _R:
     # Recursion, because torch.compile cannot trace torch.autocast in an ExitStack.
     for index, kind in enumerate(device_types):
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        if has_autocast(kind) and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
                 return _without_autocast(device_types[index + 1 :], run)
     return run()

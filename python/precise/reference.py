@@ -31,8 +31,9 @@ def srelu(
     a_l, a_r = widen(alpha_l, 0.1), widen(alpha_r, 0.1)
     right, left = wide >= t_r, wide <= t_l
     # Parameters are selected before any arithmetic, so an infinite x reaches only its own.
-    threshold = torch.where(right, t_r, torch.where(left, t_l, 0))
-    alpha = torch.where(right, a_r, torch.where(left, a_l, 1))
+    unused = wide.new_ones(())  # torch 2.11 cannot export a `where` of a number to ONNX
+    threshold = torch.where(right, t_r, torch.where(left, t_l, unused))
+    alpha = torch.where(right, a_r, torch.where(left, a_l, unused))
     return torch.where(right | left, threshold + alpha * (wide - threshold), wide).to(x.dtype)
 
 

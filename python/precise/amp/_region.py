@@ -12,11 +12,11 @@ from ._compile import call_while_compiling
 def device_types(tensors: Iterable[Tensor]) -> list[str]:
     """The device types of `tensors` that have an autocast, each once."""
     kinds = {tensor.device.type: None for tensor in tensors}
-    return [kind for kind in kinds if _has_autocast(kind)]
+    return [kind for kind in kinds if has_autocast(kind)]
 
 
 @call_while_compiling  # torch 2.11 cannot trace it.
-def _has_autocast(kind: str) -> bool:
+def has_autocast(kind: str) -> bool:
     return torch.amp.is_autocast_available(kind)
 
 
