@@ -214,15 +214,18 @@ def test_inference_mode_gives_the_same_report():
             assert precise.audit(net, x.clone(), backward=True).error is None
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_compiled_and_scripted_modules():
-    net = nn.Sequential(
-        torch.compile(nn.Linear(4, 4), backend=pytest.fail, fullgraph=True),
-        torch.jit.script(nn.Linear(4, 4)),
-    )
+def test_a_compiled_module():
+    net = nn.Sequential(torch.compile(nn.Linear(4, 4), backend=pytest.fail, fullgraph=True))
     report = precise.audit(net, torch.randn(4, 4))
     assert report.error is None
     assert row(report, "0._orig_mod").error > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_a_scripted_module():
+    report = precise.audit(nn.Sequential(torch.jit.script(nn.Linear(4, 4))), torch.randn(4, 4))
+    assert report.error is None
     assert row(report, "").error > 0  # A scripted module takes no hooks, and counts as its parent.
 
 

@@ -527,6 +527,7 @@ class TestTorchTools:
         assert_intact(net.half())
 
     @pytest.mark.filterwarnings("ignore:.*torch.jit.*is deprecated")
+    @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
     def test_torchscript(self):
         net, x = Net(), torch.ones(4)
         assert torch.equal(torch.jit.script(net)(x), net(x))
