@@ -16,7 +16,10 @@ endif()
 add_library(precise SHARED ${PRECISE_UNITS})
 add_library(precise::precise ALIAS precise)
 set_target_properties(precise PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Shared)
-target_compile_features(precise PUBLIC cxx_std_17)
+# Torch's package names the standard that its headers need, but does not pass it on.
+get_target_property(torch_standard torch CXX_STANDARD)
+target_compile_features(precise PUBLIC cxx_std_${torch_standard})
+set_target_properties(precise PROPERTIES CUDA_STANDARD ${torch_standard})
 target_include_directories(precise PUBLIC "${PRECISE_CSRC}")
 target_link_libraries(precise PUBLIC ${TORCH_LIBRARIES})
 target_compile_options(
