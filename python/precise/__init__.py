@@ -1,8 +1,8 @@
 """Fast, trustworthy mixed precision for custom PyTorch code."""
 
 from . import _native, nn, reference, testing  # noqa: F401 (importing _native registers the ops)
-from ._decompositions import decompositions
 from ._high_precision import high_precision
+from ._ops import decompositions
 from .amp import autocast, autocast_function
 from .audit import audit
 from .functional import cast, linear, rotary, srelu

@@ -9,10 +9,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import _sharding, _vmap
+from . import _ops
 from ._build import cache, compiler, cuda
-
-OPS = ("srelu", "rotary", "linear", "cast")
 
 
 def _import(library: Path) -> ModuleType:
@@ -68,11 +66,10 @@ except compiler.BuildError as error:
     # The pure-Python tools still work. The ops give this cause, not "operator does not exist".
     failure = f"precise's ops are unavailable: {error}"
     warnings.warn(failure, RuntimeWarning, stacklevel=1)
-    for name in OPS:
+    for name in _ops.OPS:
         setattr(torch.ops.precise, name, _unavailable)
 else:
-    _vmap.register()
-    _sharding.register()
+    _ops.register_rules()
     if cuda.why_unwanted() is None and cuda.has_gpu() and (reason := why_no_cuda()):
         warnings.warn(
             f"precise has no CUDA kernels ({reason}), so CUDA tensors take a slow path.",

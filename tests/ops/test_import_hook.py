@@ -5,7 +5,7 @@ from importlib.machinery import SourceFileLoader
 
 import pytest
 
-from precise._import_hook import when_imported
+from precise._ops._import_hook import when_imported
 
 NAME = "module_imported_later"
 

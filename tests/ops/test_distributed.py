@@ -15,6 +15,7 @@ from torch import nn
 
 import precise
 from oracle import assert_same_bits
+from precise._ops import OPS, _dtensor
 from ranks import RANKS, assert_passes, loopback_environment
 
 pytest.importorskip("torch.distributed.tensor", exc_type=ImportError)
@@ -305,19 +306,19 @@ def test_rules_are_registered_in_either_order_of_imports(imports):
 
 
 def test_torch_still_has_the_private_api_for_rules():
-    precise._sharding._register()
+    _dtensor._register(OPS.values())
 
 
 def test_a_changed_private_api_does_not_break_the_import_of_dtensor(monkeypatch):
     monkeypatch.delattr("torch.distributed.tensor._op_schema.OpSpec")
     with pytest.warns(RuntimeWarning, match="cannot take DTensors on torch"):
-        precise._sharding.register()
+        _dtensor.register(OPS.values())
 
 
 @pytest.mark.parametrize("options", [["--fsdp"], pytest.param([], marks=pytest.mark.slow)])
 def test_torchrun_example(options):
     pytest.importorskip("sklearn")
-    script = Path(__file__).parents[1] / "examples" / "train_distributed.py"
+    script = Path(__file__).parents[2] / "examples" / "train_distributed.py"
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command = [*torchrun, *loopback, script, "--epochs=2", *options]

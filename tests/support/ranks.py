@@ -52,6 +52,7 @@ def launch(file):
 
 
 def work(file, rank, folder):
+    sys.path.append(str(Path(__file__).parents[1]))  # as pytest does, for helpers in packages
     scenarios = runpy.run_path(file)["SCENARIOS"]
     store = dist.FileStore(str(folder / "store"), RANKS)
     timeout = timedelta(minutes=10)

@@ -1,0 +1,64 @@
+"""Parts of the rules for `torch.vmap`. The ops broadcast, so most need one call for a batch."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Dims = Sequence[Any]  # for each argument its batch dimension or None; for a list, a list of them
+
+
+def batched(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    """`tensor` with the batch dimension first; expanded if it had none."""
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def _aligned(operand: Tensor, x: Tensor) -> Tensor:
+    """Lines up the batch dimensions of `x` and of an operand that broadcasts to it."""
+    size, *shape = operand.shape
+    if all(length == 1 for length in shape):  # one element fits any rank
+        shape = []
+    return operand.reshape(size, *[1] * (x.dim() - 1 - len(shape)), *shape)
+
+
+def aligned(
+    operands: Sequence[Tensor | None], dims: Dims, x: Tensor, per_sample: Sequence[bool] = ()
+) -> list[Tensor | None]:
+    """Aligns parameters or tables. One that needs a gradient `per_sample` is expanded."""
+    sizes = [x.shape[0] if wanted else 1 for wanted in per_sample] or [1] * len(operands)
+    return [
+        None if operand is None else _aligned(batched(operand, dim, size), x)
+        for operand, dim, size in zip(operands, dims, sizes, strict=True)
+    ]
+
+
+def grads(results: Sequence[Any], inputs: Sequence[Any], dims: Dims, size: int) -> Any:
+    """Gives each gradient its input's shape, behind the batch dimension."""
+    shaped = tuple(
+        None if grad is None else grad.reshape(batched(tensor, dim, size).shape)
+        for grad, tensor, dim in zip(results, inputs, dims, strict=True)
+    )
+    return shaped, tuple(None if grad is None else 0 for grad in results)
+
+
+def sample_by_sample(op: Callable[..., Any], size: int, dims: Dims, *args: Any) -> Any:
+    """Calls `op` on views of each sample, so it also serves an op that works in place."""
+
+    def sample(argument: Any, dim: Any, i: int) -> Any:
+        if isinstance(dim, list | tuple):
+            return [sample(item, d, i) for item, d in zip(argument, dim, strict=True)]
+        if dim is None:
+            return argument
+        # An empty batch still takes one call, on zeros, to find the results' shapes.
+        return argument.select(dim, i) if size else argument.sum(dim, dtype=argument.dtype)
+
+    results = [op(*map(sample, args, dims, [i] * len(args))) for i in range(max(size, 1))]
+    if results[0] is None:
+        return None, None
+    if isinstance(results[0], Tensor):
+        return torch.stack(results)[:size], 0
+    stacked = tuple(
+        None if r[0] is None else torch.stack(r)[:size] for r in zip(*results, strict=True)
+    )
+    return stacked, tuple(None if result is None else 0 for result in stacked)
