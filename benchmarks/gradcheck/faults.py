@@ -1,6 +1,6 @@
 """`precise.testing.gradcheck` on small kernels with one mistake planted in each backward.
 
-    python benchmarks/gradcheck_faults.py [--million]
+    python benchmarks.gradcheck.faults.py [--million]
 
 Like real kernels, these compute in float32 and round their results once.
 """

@@ -1,6 +1,6 @@
 """How often `precise.testing.gradcheck` is right, on PyTorch's own operators.
 
-    python benchmarks/gradcheck_opinfo.py [--half development|held-out] [--stock] [--json FILE]
+    python benchmarks/gradcheck/opinfo.py [--half development|held-out] [--stock] [--json FILE]
 
 Operators: every OpInfo with a CPU backward in the dtype, except those that OpInfo itself marks as
 non-deterministic, has to seed, or excuses from its float64 gradient test.

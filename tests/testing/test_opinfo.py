@@ -1,4 +1,4 @@
-"""A seeded subset of the study in benchmarks/gradcheck_opinfo.py."""
+"""A seeded subset of the study in benchmarks/gradcheck/opinfo.py."""
 
 import random
 
@@ -14,7 +14,7 @@ PASS_RATES = {torch.float32: 0.97, torch.float16: 0.9, torch.bfloat16: 0.8}
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", PASS_RATES, ids=str)
 def test_a_seeded_subset_of_torchs_operators(dtype):
-    from benchmarks import gradcheck_opinfo as study
+    from benchmarks.gradcheck import opinfo as study
 
     # Keyed by name, so that an operator added to torch replaces at most one of those chosen.
     ops = sorted(

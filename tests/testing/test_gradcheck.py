@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import precise
-from benchmarks.gradcheck_faults import FAULTS, kernel, srelu
+from benchmarks.gradcheck.faults import FAULTS, kernel, srelu
 
 gradcheck = precise.testing.gradcheck
 

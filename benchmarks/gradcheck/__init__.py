@@ -1,0 +1,1 @@
+"""How often `precise.testing.gradcheck` gives the right verdict."""
