@@ -8,6 +8,8 @@ from .audit import audit
 from .functional import cast, linear, rotary, srelu
 from .pinning import check_pins, pin, pinned, unpin
 
+__version__ = "0.2.0"
+
 __all__ = [
     "audit",
     "autocast",
