@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._trace import Held, Inventory, is_plain
 from ..amp._nested import map_tensors, tensors_in
 from ..amp._region import device_types
 from ..pinning import _lost_pins
@@ -20,7 +21,6 @@ from ._constants import Constants
 from ._findings import CODES, Finding
 from ._report import Raised, Report
 from ._snapshot import Snapshot
-from ._tensors import Held, Inventory, is_plain
 from ._tracer import Tracer
 
 _PROGRESS_DELAY = 2.0  # Seconds.

@@ -9,8 +9,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
+from .._trace import Call, Interceptor
 from ..amp._region import device_types
-from ._dispatch import Call, Interceptor
 
 _KINDS = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "mtia", "maia", "ipu", "privateuseone")
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from .._trace import health, is_plain
 from ..amp._nested import tensors_in
 from . import _autocast, _findings
 from ._findings import Finding
-from ._tensors import health, is_plain
 
 
 class Backward:

@@ -10,11 +10,11 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._trace import Held, Inventory, numeric
 from ..pinning import pinned
 from . import _findings, _limits
 from ._findings import Finding
 from ._folding import pattern
-from ._tensors import Held, Inventory, numeric
 
 # A lane costs one more replay of every op that its tensor reaches. The rounding errors of a
 # parameter this large average out, as autocast itself assumes, so it is only checked for overflow.

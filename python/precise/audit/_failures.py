@@ -7,9 +7,9 @@ import re
 
 from torch import Tensor
 
+from .._trace import Inventory
 from . import _findings
 from ._findings import Finding
-from ._tensors import Inventory
 
 _ABOUT_DTYPES = re.compile(
     r"dtype|scalar ?type|(?<!device )\btypes?\b|can't be cast", re.IGNORECASE

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from .._trace import dtype_name, roundoff
 from ._provenance import Breakage, Promotion
-from ._tensors import dtype_name, roundoff
 
 # Causes come before their effects, and wrong results before slow ones.
 CODES = (

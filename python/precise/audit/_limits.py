@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ._tensors import roundoff
+from .._trace import roundoff
 
 # One rounding has a relative RMS error of about 0.4 units, and independent ones add in quadrature,
 # so 16 units take more than a thousand roundings in a row, or something that amplifies them.

@@ -9,8 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ._dispatch import Call
-from ._tensors import Health, Inventory, health, numeric
+from .._trace import Call, Health, Inventory, health, numeric
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from .._trace import dtype_name, roundoff
 from . import _folding
-from ._tensors import dtype_name, roundoff
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from .._trace import dtype_name
 from . import _render
 from ._findings import Finding
-from ._tensors import dtype_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ._tensors import Inventory, is_plain
+from .._trace import Inventory, is_plain
 
 
 class Snapshot:

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import dataclasses
-import sys
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
+from .._trace import (
+    Call,
+    FunctionInterceptor,
+    Health,
+    Held,
+    Interceptor,
+    Inventory,
+    Replay,
+    health,
+    is_inexact,
+    numeric,
+    own_tensors,
+    watch_modules,
+)
 from ..amp._nested import tensors_in
 from ..amp._region import device_types
 from . import _autocast, _findings, _limits
 from ._backward import Backward
 from ._constants import Constants
-from ._dispatch import Call, Interceptor, unobserved
 from ._failures import Failure
 from ._findings import Finding
 from ._provenance import Provenance
-from ._replay import Replay
 from ._report import Cast, Row
 from ._snapshot import Snapshot
-from ._tensors import Health, Held, Inventory, health, is_inexact, numeric, own_tensors
 
 _EXPLICIT_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cast"}
 
@@ -40,18 +47,6 @@ class _Frame:
     tensors: list[Tensor]  # Its arguments and its own tensors.
     replay: Replay
     provenance: Provenance
-    handling: BaseException | None  # What was already being handled when the call began.
-
-
-class _FunctionWatcher(TorchFunctionMode):
-    def __init__(self, handler: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
-        super().__init__()
-        self._handler = handler
-
-    def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return self._handler(func, args, kwargs or {})
 
 
 class Tracer:
@@ -74,7 +69,6 @@ class Tracer:
         self._constants, self._backward, self._on_new_module = constants, backward, on_new_module
         self._names = {module: name for name, module in model.named_modules()}
         self._frames: list[_Frame] = []
-        self._thread = threading.get_ident()
         self._callers_autocast = _autocast.enabled()
         self._casts_are_automatic = False
         self._inputs_are_broken = False
@@ -89,16 +83,22 @@ class Tracer:
         """The model's output, or None with `failure` set."""
         self._inputs_are_broken = health(tensors_in((args, kwargs))) == Health.BROKEN
         output = None
-        with _autocast.cache_bypassed(), self._hooks():
-            self._enter(self._model, args, kwargs)
+        with (
+            _autocast.cache_bypassed(),
+            watch_modules(self._model, self._enter, self._leave, self._fail),
+        ):
+            scripted = isinstance(self._model, torch.jit.ScriptModule)
+            if scripted:
+                self._enter(self._model, args, kwargs)
             try:
-                with _FunctionWatcher(self._on_function), Interceptor(self._on_op):
+                with FunctionInterceptor(self._on_function), Interceptor(self._on_op):
                     output = self._model(*args, **kwargs)
             except Exception as error:
-                self._fail(error)
+                self._failure_of(error)
             else:
                 self.failure = None  # The model has dealt with whatever was raised in it.
-                self._leave(output)
+                if scripted:
+                    self._leave(self._model, output)
         self._frames.clear()
         worst_first = sorted(self._drift.items(), key=lambda item: -item[1][0])
         self.findings += [_findings.drift(where, *seen) for where, seen in worst_first]
@@ -121,36 +121,6 @@ class Tracer:
 
     # Modules.
 
-    @contextlib.contextmanager
-    def _hooks(self) -> Iterator[None]:
-        """First and last among each module's hooks, so that the user's count as its own code."""
-        with contextlib.ExitStack() as stack:
-            for module in self._names:
-                if module is not self._model and not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(
-                        module.register_forward_pre_hook(
-                            self._before, prepend=True, with_kwargs=True
-                        )
-                    )
-                    stack.enter_context(module.register_forward_hook(self._after, always_call=True))
-            yield
-
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        # Copies of a module, such as DataParallel's, have its hooks too.
-        if module in self._names and threading.get_ident() == self._thread:
-            with unobserved():
-                self._enter(module, args, kwargs)
-
-    def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        if threading.get_ident() != self._thread or self._frames[-1].module is not module:
-            return
-        error = sys.exc_info()[1]
-        if isinstance(error, Exception) and error is not self._frames[-1].handling:
-            self._fail(error)
-        else:
-            with unobserved():
-                self._leave(output)
-
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if module not in self.rows:
             self.rows[module] = Row(self._names[module], type(module).__name__)
@@ -166,18 +136,16 @@ class Tracer:
         if self._frames:
             self._hand_on(inputs, replay, returning=False)
         provenance = Provenance(self._inventory)
-        self._frames.append(
-            _Frame(module, row, [*inputs, *held], replay, provenance, sys.exc_info()[1])
-        )
+        self._frames.append(_Frame(module, row, [*inputs, *held], replay, provenance))
 
-    def _leave(self, output: Any) -> None:
+    def _leave(self, module: nn.Module, output: Any) -> None:
         row, outputs = self._frames[-1].row, tensors_in(output)
         row.outputs = _with_dtypes(row.outputs, outputs)
         caller = self._frames[-2].replay if len(self._frames) > 1 else None
         self._hand_on(outputs, caller, returning=True)
         self._frames.pop()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, module: nn.Module, error: Exception) -> None:
         failure, frame = self._failure_of(error), self._frames.pop()
         if failure.where is None:
             failure.where = frame.row.name

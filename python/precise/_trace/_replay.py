@@ -28,10 +28,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..amp._nested import tensors_in
-from . import _float64
+from . import _wide
 from ._dispatch import Call
-from ._float64 import Product, wide_dtype
+from ._measures import norm, pieces, ratio
 from ._tensors import Held, is_inexact, numeric, roundoff
+from ._wide import Product, wide_dtype
 
 Lane = Held | None
 EXACT: Lane = None
@@ -81,10 +82,10 @@ class Replay:
         """
         results = call.results(returned)
         wanted = numeric(results)
-        if not wanted or _float64.is_allocation(call):
+        if not wanted or _wide.is_allocation(call):
             return True
         followed = False
-        if _float64.can_replay(call) and not _float64.is_random(call):
+        if _wide.can_replay(call) and not _wide.is_random(call):
             try:
                 self._follow(call, returned, results)
                 followed = True
@@ -93,7 +94,7 @@ class Replay:
         if not followed:
             self.forget(wanted)
         # Noise, such as a dropout mask, is as good as an input.
-        return followed or (_float64.is_random(call) and "dropout_p" not in call.arguments)
+        return followed or (_wide.is_random(call) and "dropout_p" not in call.arguments)
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in numeric(tensors):
@@ -112,22 +113,22 @@ class Replay:
         shadow, lanes = self._shadow(tensor), self._lanes([tensor])
         if shadow is None and not lanes:
             return Measurement(0.0, tensor.dtype, {})
-        norm = error = 0.0
+        size = error = 0.0
         harm = dict.fromkeys(lanes, 0.0)
         for real, exact, *rounded in self._pieces(tensor, [EXACT, *lanes]):
             exact = exact.to(wide_dtype(exact.dtype))
-            piece_norm, piece_error = _norm(exact), _norm(exact - real)
+            piece_size, piece_error = norm(exact), norm(exact - real)
             keep = None
             if not math.isfinite(piece_error):  # Non-finite values are a finding of their own.
                 keep = real.isfinite() & exact.isfinite()
-                piece_norm, piece_error = _norm(exact, keep), _norm(exact - real, keep)
-            norm, error = math.hypot(norm, piece_norm), math.hypot(error, piece_error)
+                piece_size, piece_error = norm(exact, keep), norm(exact - real, keep)
+            size, error = math.hypot(size, piece_size), math.hypot(error, piece_error)
             for lane, values in zip(lanes, rounded, strict=True):
-                harm[lane] = math.hypot(harm[lane], _norm(exact - values, keep))
+                harm[lane] = math.hypot(harm[lane], norm(exact - values, keep))
         return Measurement(
-            _ratio(error, norm),
+            ratio(error, size),
             shadow.coarsest if shadow else tensor.dtype,
-            {lane: _ratio(value, norm) for lane, value in harm.items()},
+            {lane: ratio(value, size) for lane, value in harm.items()},
         )
 
     def hand_over(self, tensor: Tensor, receiver: Replay) -> None:
@@ -151,7 +152,7 @@ class Replay:
             return  # A view that does not say so.
         shadows = [shadow for t in operands if (shadow := self._shadow(t))]
         lanes = [EXACT, *self._lanes(operands)]
-        if not shadows and lanes == [EXACT] and _float64.is_exact(call, wanted[0]):
+        if not shadows and lanes == [EXACT] and _wide.is_exact(call, wanted[0]):
             return
 
         first = wanted[0]
@@ -163,7 +164,7 @@ class Replay:
                 if own:
                     self._store(tensor, own, operands, is_borrowed)
             for lane in lanes:
-                _float64.run(call, None, functools.partial(self._widen, lane=lane))
+                _wide.run_wide(call, functools.partial(self._widen, lane=lane), torch.float64)
             return
         if call.is_cast and _same_layout(call.operands[0], first):
             values[0] = {
@@ -176,7 +177,8 @@ class Replay:
             is_borrowed = True
         else:
             for lane in lanes:
-                wide = _float64.run(call, returned, functools.partial(self._widen, lane=lane))
+                widen = functools.partial(self._widen, lane=lane)
+                wide = _wide.run_wide(call, widen, torch.float64, returned)
                 for own, real, value in zip(values, results, tensors_in(wide), strict=False):
                     if numeric([real]) and value.shape == real.shape:
                         own[lane] = _as_flat(value.to(wide_dtype(real.dtype)), real)
@@ -256,10 +258,7 @@ class Replay:
                     yield real[:, block], *(product.columns(block) for product in products)
                 return
         values = [tensor.detach(), *(self._value(tensor, lane) for lane in lanes)]
-        values = [torch.atleast_1d(value) for value in values]
-        longest = values[0].shape.index(max(values[0].shape))
-        count = math.ceil(tensor.numel() / Product.BLOCK)
-        yield from zip(*(value.chunk(count, longest) for value in values), strict=True)
+        yield from pieces(*values)
 
 
 def _flat(lane: Tensor | Product) -> Tensor:
@@ -302,13 +301,3 @@ def _as_flat(values: Tensor, like: Tensor) -> Tensor:
         flat = values.new_zeros(count)
     _view(flat, like).copy_(values)
     return flat
-
-
-def _norm(values: Tensor, keep: Tensor | None = None) -> float:
-    return float(torch.linalg.vector_norm(values if keep is None else values[keep]))
-
-
-def _ratio(error: float, norm: float) -> float:
-    if error == 0:
-        return 0.0
-    return error / norm if norm and math.isfinite(error) else math.inf

@@ -28,6 +28,10 @@ def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def is_narrow(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float16, torch.bfloat16)
+
+
 def numeric(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors whose values can be examined, and that rounding can affect."""
     return [t for t in tensors if is_inexact(t) and is_plain(t) and t.numel()]

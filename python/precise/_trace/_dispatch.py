@@ -1,13 +1,14 @@
-"""Op calls as the dispatcher sees them. The audit's only use of torch's private dispatch API."""
+"""Op calls as the dispatcher sees them. The only use of torch's private dispatch API."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..amp._nested import tensors_in
@@ -32,7 +33,10 @@ class Call:
         self.written = tensors_in([given.get(a.name) for a in aliased if a.alias_info.is_write])
         tags = getattr(op, "tags", ())
         self.is_view = torch.Tag.inplace_view in tags or (bool(aliased) and not self.written)
-        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        # Our own random ops draw from a `seed` argument, not from a generator.
+        self.is_random = torch.Tag.nondeterministic_seeded in tags or (
+            self.namespace == "precise" and "seed" in self.arguments
+        )
 
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
@@ -66,7 +70,21 @@ class Interceptor(TorchDispatchMode):
             # Autograd takes such ops apart before they get here, but inference mode skips it.
             with self:
                 return func._op_dk(_COMPOSITE, *call.args, **call.kwargs)
-        return self._handler(call)
+        with torch._C.DisableTorchFunction():
+            return self._handler(call)
+
+
+class FunctionInterceptor(TorchFunctionMode):
+    """Above autocast and autograd: `handler(func, args, kwargs)` runs each torch function."""
+
+    def __init__(self, handler: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> None:
+        super().__init__()
+        self._handler = handler
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return self._handler(func, args, kwargs or {})
 
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -80,6 +98,8 @@ def _is_only_composite(op: Any) -> bool:
     )
 
 
-def unobserved() -> AbstractContextManager[Any]:
-    """A region that no dispatch mode sees, the model's own included."""
-    return _disable_current_modes()
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A region that no mode sees, the model's own included."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield

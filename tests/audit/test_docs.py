@@ -14,7 +14,7 @@ def headlines(output):
 @pytest.mark.filterwarnings("ignore:.*CUDA is not available")
 @pytest.mark.parametrize("page", ["audit.md", "errors.md"])
 def test_printed_output(page, capsys):
-    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    text = (Path(__file__).parents[2] / "docs" / page).read_text()
     namespace, printed, checked = {}, "", 0
     for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":

@@ -1,4 +1,4 @@
-"""How one op is run again in float64."""
+"""How one op is run again in wide arithmetic."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ from torch import Tensor
 
 from ..amp._nested import map_tensors
 from ._dispatch import Call
+from ._measures import BLOCK
 from ._tensors import is_inexact, is_plain, roundoff
 
 # Another library's kernel may have side effects, or read float64 memory as something else.
-_TRUSTED_NAMESPACES = {"aten", "prims", "precise"}
+TRUSTED_NAMESPACES = {"aten", "prims", "precise"}
 
 # Their results are exact, and are often filled in by code that the dispatcher does not see.
 _ALLOCATIONS = ("empty", "new_empty", "zeros", "new_zeros", "ones", "new_ones")
@@ -26,8 +27,11 @@ _MOVES = {
 }
 
 
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64
+def wide_dtype(dtype: torch.dtype, wide: torch.dtype = torch.float64) -> torch.dtype:
+    """`dtype`, made at least as precise as `wide`."""
+    if dtype.itemsize == 1:  # The float8 dtypes take no part in promotion.
+        return wide
+    return torch.promote_types(dtype, wide)
 
 
 def is_allocation(call: Call) -> bool:
@@ -55,15 +59,31 @@ def is_random(call: Call) -> bool:
 
 
 def can_replay(call: Call) -> bool:
-    return call.namespace in _TRUSTED_NAMESPACES and all(map(is_plain, call.operands))
+    # Our in-place ops keep a state whose meaning depends on its dtype.
+    if call.namespace == "precise" and call.written:
+        return False
+    return call.namespace in TRUSTED_NAMESPACES and all(map(is_plain, call.operands))
 
 
-def run(call: Call, returned: Any, widen: Callable[[Tensor], Tensor]) -> Any:
-    """`call` again, on `widen` of each floating operand. `returned` is the real result."""
+def run_wide(
+    call: Call,
+    widen: Callable[[Tensor], Tensor] | None = None,
+    dtype: torch.dtype = torch.float32,
+    returned: Any = None,
+) -> Any:
+    """`call` again, in at least `dtype`.
+
+    Args:
+        call: The op and its real arguments.
+        widen: Gives what stands for each floating operand. By default that is a wide copy.
+        dtype: float32 or float64.
+        returned: The real result, if there is one yet. A dropout mask is taken from it.
+    """
+    widen = widen or (lambda t: t.to(wide_dtype(t.dtype, dtype), copy=True))
 
     def convert(value: Any) -> Any:
         if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
-            return wide_dtype(value)
+            return wide_dtype(value, dtype)
         return map_tensors(lambda t: widen(t) if is_inexact(t) else t, value)
 
     if call.name in _STAND_INS:
@@ -73,12 +93,15 @@ def run(call: Call, returned: Any, widen: Callable[[Tensor], Tensor]) -> Any:
         call.name in ("arange", "linspace", "logspace", "full", "scalar_tensor")
         and returned is not None
     ):
-        kwargs["dtype"] = wide_dtype(returned.dtype)  # The default dtype is not passed.
+        kwargs["dtype"] = wide_dtype(returned.dtype, dtype)  # The default dtype is not passed.
     # Integers would be promoted to the default dtype.
     operands_are_integers = call.operands and not any(map(is_inexact, call.operands))
     if operands_are_integers and "dtype" not in call.arguments:
-        return call.op(*map_tensors(Tensor.double, call.args), **kwargs)
-    return call.op(*map(convert, call.args), **kwargs)
+        return call.op(*map_tensors(lambda t: t.to(dtype), call.args), **kwargs)
+    args = [*map(convert, call.args)]
+    if "half_to_float" in call.arguments:  # CUDA's softmax from float16 to float32.
+        args[2] = False
+    return call.op(*args, **kwargs)
 
 
 def _attention(a: dict[str, Any], returned: Any) -> Tensor:
@@ -127,8 +150,6 @@ class Product:
     A language model's logits in float64 would otherwise outweigh all the rest of the audit.
     """
 
-    BLOCK = 1 << 21  # Elements.
-
     def __init__(self, call: Call, value: Callable[[Tensor], Tensor]) -> None:
         *bias, self._left, self._right = map(value, call.operands)
         self.shape = (self._left.shape[0], self._right.shape[1])
@@ -143,11 +164,11 @@ class Product:
             and not call.written
             and result.is_floating_point()
             and result.is_contiguous()
-            and max(result.numel(), call.operands[-1].numel()) > cls.BLOCK
+            and max(result.numel(), call.operands[-1].numel()) > BLOCK
         )
 
     def blocks(self) -> list[slice]:
-        step = max(self.BLOCK // max(self._left.shape), 64)
+        step = max(BLOCK // max(self._left.shape), 64)
         return [slice(start, start + step) for start in range(0, self.shape[1], step)]
 
     def columns(self, block: slice) -> Tensor:

@@ -1,4 +1,4 @@
-"""Each finding, with a near miss, and the report. Error figures are in test_audit_replay.py."""
+"""Each finding, with a near miss, and the report."""
 
 import copy
 import json

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import precise
 from audit_models import BF16, F16, F32, F64, Fn, codes, relative_error, row
+from precise._trace import Interceptor, unobserved
 from precise.amp._nested import tensors_in
-from precise.audit._dispatch import Interceptor, unobserved
 
 # Both sides are float64 figures (1e-16 an op) for errors of 1e-8 or more.
 AGREE = 1e-6
@@ -254,7 +254,7 @@ def test_memory_does_not_grow_with_depth(cast_to):
 
 
 def test_torchs_private_dispatch_api():
-    """If this fails, torch has changed what audit/_dispatch.py relies on."""
+    """If this fails, torch has changed what _trace/_dispatch.py relies on."""
     calls = []
 
     def handler(call):

@@ -1,0 +1,89 @@
+"""The reference run: any model in float32 arithmetic, without a float32 copy of it.
+
+Note [Widening below autograd]
+Each op gets float32 copies of its 16-bit operands, which last only as long as the op. The copies
+are made below autograd, so what backward saves is the 16-bit weight itself. Above autograd the
+model is told that its tensors are float32, so that it takes the branches and passes the checks
+that a float32 model would.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..amp._nested import map_tensors, tensors_in
+from ._dispatch import Call, FunctionInterceptor, Interceptor
+from ._tensors import is_narrow
+from ._wide import TRUSTED_NAMESPACES
+
+_KINDS = ("cpu", "cuda", "xpu", "mps")
+# They take what is in a tensor's memory as it is.
+_ABOUT_MEMORY = ("set_", "resize_", "record_stream", "is_set_to", "is_pinned", "_unsafe_view")
+
+
+@contextlib.contextmanager
+def in_float32() -> Iterator[None]:
+    """Compute in float32 whatever would be in 16 bits. Run backward inside this too.
+
+    Weights stay as they are. A 16-bit tensor that is written in place is still rounded, and the
+    ops of other libraries get the operands that they are given.
+    """
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, _KINDS):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(FunctionInterceptor(_on_function))
+        stack.enter_context(Interceptor(_on_op))
+        yield
+
+
+def _widen(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32 if is_narrow(value) else value
+    return map_tensors(lambda t: t.float() if is_narrow(t.dtype) else t, value)
+
+
+def _on_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
+        return _widen(func(*args))
+    # Convolutions, attention and others compare dtypes before any op is dispatched. What is widened
+    # here is saved wide for backward, so try biases before weights.
+    for most_dims in (1, math.inf):
+        try:
+            return func(*args, **kwargs)
+        except RuntimeError as error:
+            if "type" not in str(error):
+                raise
+        args, kwargs = map_tensors(functools.partial(_widen_up_to, most_dims), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _widen_up_to(most_dims: float, tensor: Tensor) -> Tensor:
+    return _widen(tensor) if tensor.ndim <= most_dims else tensor
+
+
+def _on_op(call: Call) -> Any:
+    if call.is_view or call.name in _ABOUT_MEMORY or call.namespace not in TRUSTED_NAMESPACES:
+        return call.run()
+    kwargs = {name: _widen(value) for name, value in call.kwargs.items()}
+    if call.is_cast:  # It needs no second copy.
+        return call.op(call.args[0], *map(_widen, call.args[1:]), **kwargs)
+    args = [*map(_widen, call.args)]
+    if "half_to_float" in call.arguments:
+        args[2] = False
+    returned = call.op(*args, **kwargs)
+    if not call.written:
+        return returned
+    originals = {}
+    for narrow, wide in zip(call.operands, tensors_in((args, kwargs)), strict=True):
+        if wide is not narrow and any(narrow is t for t in call.written):
+            if narrow.shape != wide.shape:  # As `out=` may.
+                narrow.resize_(wide.shape)
+            originals[id(wide)] = narrow.copy_(wide)
+    return map_tensors(lambda t: originals.get(id(t), t), returned)
