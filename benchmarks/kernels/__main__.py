@@ -5,7 +5,7 @@ import ctypes
 import importlib.util
 import multiprocessing
 import platform
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -13,20 +13,25 @@ import torch
 from tqdm import tqdm
 
 from . import report, timing
-from .cases import BACKWARD, FORWARD, SUITES, Case, name_of
+from .case import BACKWARD, BOTH, FORWARD, Case
+from .cases import SUITES, suite
 
 
-def title(case: Case) -> str:
-    return f"{name_of(case.dtype)} {'x'.join(map(str, case.shape))} {case.layout}"
+def is_timed(rival: str, options: argparse.Namespace) -> bool:
+    is_chosen = rival in options.rivals or not options.rivals
+    return rival == "precise" or (is_chosen and rival not in options.skip)
 
 
-def measure(case: Case, device: str, rounds: int, skipped: Collection[str]) -> Iterator[report.Row]:
+def measure(case: Case, options: argparse.Namespace) -> Iterator[report.Row]:
     torch.compiler.reset()  # so that each case is compiled for its own shape
+    device, rounds = options.device, options.rounds
     inputs = timing.inputs_for(case, device)
     x = inputs[0]
-    rivals = {name: rival for name, rival in case.rivals(x).items() if name not in skipped}
+    rivals = {name: rival for name, rival in case.rivals(x).items() if is_timed(name, options)}
     copy_rate = None
     for i, which in enumerate(case.passes):
+        if which not in options.passes:
+            continue
         prepared = {
             name: timing.preparation(rival, inputs, which)
             for name, rival in rivals.items()
@@ -37,15 +42,24 @@ def measure(case: Case, device: str, rounds: int, skipped: Collection[str]) -> I
         times = timing.interleaved(prepared, device, rounds, min(max_calls, timing.MAX_CALLS))
         if "copy" in times:
             copy_rate = 2 * x.nbytes / times["copy"][0]
+        # One row of a table is enough to show what backward keeps.
+        shows_saved = which != FORWARD and case.is_headline
         timings = {
-            name: report.Timing(
-                *time, None if which == FORWARD else timing.saved_bytes(rivals[name], x)
-            )
+            name: report.Timing(*time, timing.saved_bytes(rivals[name], x) if shows_saved else None)
             for name, time in times.items()
         }
         moved = case.traffic[i] * x.nbytes if case.traffic else None
+        targets = {t.rival: t.ratio for t in case.targets if t.which == which and t.rival in times}
         yield report.Row(
-            case.op, title(case), which, case.is_target, x.numel(), moved, copy_rate, timings
+            case.op,
+            case.title,
+            which,
+            case.is_headline,
+            x.numel(),
+            moved,
+            copy_rate,
+            timings,
+            targets,
         )
 
 
@@ -63,10 +77,10 @@ def keep_freed_memory() -> None:
 
 
 def measure_all(case: Case, options: argparse.Namespace) -> list[report.Row]:
-    if not options.stock_malloc:
+    if options.caching_malloc:
         keep_freed_memory()
     torch.manual_seed(0)
-    return list(measure(case, options.device, options.rounds, options.skip))
+    return list(measure(case, options))
 
 
 def measure_apart(case: Case, options: argparse.Namespace) -> list[report.Row]:
@@ -77,35 +91,74 @@ def measure_apart(case: Case, options: argparse.Namespace) -> list[report.Row]:
         return pool.submit(measure_all, case, options).result()
 
 
-def main() -> None:
+def parse() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--suite", choices=SUITES, default="full")
-    parser.add_argument("--only", default="", help="words that a case's op or title must contain")
-    parser.add_argument(
-        "--skip", nargs="+", default=[], metavar="RIVAL", help="rivals to leave out"
+    add, passes = parser.add_argument, [FORWARD, BACKWARD, BOTH]
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--suite", choices=SUITES, default="full")
+    add(
+        "--only",
+        nargs="+",
+        default=[""],
+        metavar="WORDS",
+        help="keep a case if its op and title have all the words of one of these",
     )
-    parser.add_argument("--stock-malloc", action="store_true", help="let malloc return memory")
-    parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--out", type=Path, default=Path("results"))
+    add("--rivals", nargs="+", default=[], metavar="RIVAL", help="time only these beside ours")
+    add("--skip", nargs="+", default=[], metavar="RIVAL", help="rivals to leave out")
+    add("--passes", nargs="+", choices=passes, default=passes)
+    malloc = parser.add_mutually_exclusive_group()
+    malloc.add_argument("--stock-malloc", action="store_true", help="the default")
+    malloc.add_argument(
+        "--caching-malloc", action="store_true", help="have malloc keep freed memory"
+    )
+    add("--rounds", type=int, default=11)
+    add("--list", action="store_true", help="print the cases, and time nothing")
+    add("--no-plot", dest="plot", action="store_false")
+    add("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
-    words = options.only.split()
-    cases = [c for c in SUITES[options.suite]() if all(w in f"{c.op} {title(c)}" for w in words)]
+
+    def is_wanted(case: Case) -> bool:
+        text = f"{case.op} {case.title}"
+        is_named = any(all(word in text for word in words.split()) for words in options.only)
+        return is_named and any(which in options.passes for which in case.passes)
+
+    cases = list(filter(is_wanted, suite(options.suite)))
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("no GPU is visible")
     if not cases or options.rounds < 2 or "precise" in options.skip:
         parser.error("this needs at least one case, two rounds, and `precise` itself")
+    return options, cases
 
+
+def warm_up(cases: list[Case], options: argparse.Namespace) -> None:
+    """Does once what would take seconds in each case's process, on no thread that a fork loses."""
+    torch.ops.precise.srelu(torch.ones(1))  # loads the kernels
+    importlib.import_module("torch.fx.experimental.symbolic_shapes")  # as the first backward does
+    if is_timed("compile", options) and any(c.is_headline or "compiled" in c.op for c in cases):
+        importlib.import_module("torch._inductor.config").compile_threads = 1
+        torch.compile(lambda x: x + 1, options={"fx_graph_cache": False})(torch.ones(16))
+
+
+def main() -> None:
+    options, cases = parse()
+    if options.list:
+        print("\n".join(f"{case.op}: {case.title}" for case in cases))
+        return
     options.out.mkdir(parents=True, exist_ok=True)
+    if options.device == "cpu":
+        warm_up(cases, options)
+    setting = report.machine(options.device)
+    if options.device == "cpu":
+        setting += ", caching malloc" if options.caching_malloc else ", stock malloc"
     rows: list[report.Row] = []
-    for case in (progress := tqdm(cases, unit="case")):
-        progress.set_description(f"{case.op} {title(case)}")
+    for case in (progress := tqdm(cases, unit="case", disable=None)):
+        progress.set_description(f"{case.op} {case.title}")
         rows += measure_apart(case, options)
-        tables = report.write_tables(rows, options.device, options.out)  # survives an interruption
+        tables = report.write_tables(rows, setting, options.out)  # survives an interruption
     print(tables)
-    if importlib.util.find_spec("matplotlib"):
-        report.write_plot(rows, options.device, options.out)
-    else:
+    if options.plot and importlib.util.find_spec("matplotlib"):
+        report.write_plot(rows, setting, options.out)
+    elif options.plot:
         print("No plot: matplotlib is not installed.")
 
 

@@ -11,8 +11,7 @@ from tqdm import tqdm
 from precise import _native
 
 from . import report, timing
-from .__main__ import title
-from .cases import SUITES
+from .cases import SUITES, suite
 
 VALUES = {
     "target_blocks": [256, 4096, 16384],
@@ -45,7 +44,7 @@ def main() -> None:
         return prepare_tuned
 
     results = {}
-    cases = [case for suite in options.suite for case in SUITES[suite]() if case.op == "srelu"]
+    cases = [case for name in options.suite for case in suite(name) if case.op == "srelu"]
     for case in tqdm(cases, unit="case"):
         inputs = timing.inputs_for(case, options.device)
         ours = case.rivals(inputs[0])["precise"]
@@ -53,7 +52,7 @@ def main() -> None:
             prepare = timing.preparation(ours, inputs, which)
             variants = {name: tuned(prepare, setting) for name, setting in settings.items()}
             times = timing.interleaved(variants, options.device, rounds=5, max_calls=10)
-            results[f"{title(case)}, {which}"] = {name: time for name, (time, _) in times.items()}
+            results[f"{case.title}, {which}"] = {name: time for name, (time, _) in times.items()}
 
     text = f"{report.machine(options.device)}. Time over that with the default constants.\n\n"
     text += report.markdown_table(

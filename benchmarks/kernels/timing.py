@@ -10,13 +10,15 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .cases import BACKWARD, FORWARD, Case, Rival
+from .case import BACKWARD, FORWARD, Case, Rival
 
 # Does what a call needs beforehand, untimed, and returns the call.
 Prepare = Callable[[], Callable[[], object]]
 
-SAMPLE_SECONDS = 0.02
+SAMPLE_SECONDS = 0.01
 MAX_CALLS = 1000
+# A call this long leaves nothing of the one before it in the caches.
+LONG_SECONDS = 0.05
 
 
 def inputs_for(case: Case, device: str) -> list[Tensor]:
@@ -47,11 +49,12 @@ def preparation(rival: Rival, inputs: Sequence[Tensor], which: str) -> Prepare:
     return prepare
 
 
-def seconds_per_call(prepare: Prepare, calls: int, device: str) -> float:
-    # One more call goes first, untimed. It leaves the caches and the allocator as this rival would
-    # in a loop of its own, and keeps a GPU busy while the timed calls are queued.
-    warm_up, *timed = (prepare() for _ in range(calls + 1))
-    warm_up()
+def seconds_per_call(prepare: Prepare, calls: int, device: str, warm_up: bool = True) -> float:
+    timed = [prepare() for _ in range(calls + warm_up)]
+    if warm_up:
+        # This leaves the caches and the allocator as the rival would in a loop of its own, and
+        # keeps a GPU busy while the timed calls are queued.
+        timed.pop(0)()
     if device == "cuda":
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
@@ -69,15 +72,25 @@ def seconds_per_call(prepare: Prepare, calls: int, device: str) -> float:
 def interleaved(
     rivals: Mapping[str, Prepare], device: str, rounds: int, max_calls: int = MAX_CALLS
 ) -> dict[str, tuple[float, float]]:
-    """Each rival's median time, and its interquartile range as a fraction of that."""
-    calls = {
-        name: min(math.ceil(SAMPLE_SECONDS / seconds_per_call(prepare, 1, device)), max_calls)
-        for name, prepare in rivals.items()
-    }
+    """Each rival's median time, and its interquartile range as a fraction of that.
+
+    A rival with long calls takes fewer turns, spread over the rounds: as many as fit in 0.2 s a
+    round, or three if it is so much slower than the first rival that no more would tell.
+    """
+    once = {name: seconds_per_call(prepare, 1, device) for name, prepare in rivals.items()}
+    first = next(iter(once.values()))
+
+    def turns(seconds: float) -> int:
+        is_far_behind = seconds > max(LONG_SECONDS, 4 * first)
+        return min(rounds, 3 if is_far_behind else max(3, int(0.2 * rounds / seconds)))
+
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for turn in range(rounds):
         for name in list(rivals)[:: -1 if turn % 2 else 1]:
-            samples[name].append(seconds_per_call(rivals[name], calls[name], device))
+            if len(samples[name]) * rounds < (turn + 1) * turns(once[name]):
+                calls = min(math.ceil(SAMPLE_SECONDS / once[name]), max_calls)
+                warm_up = device == "cuda" or once[name] < LONG_SECONDS
+                samples[name].append(seconds_per_call(rivals[name], calls, device, warm_up))
     quartiles = {
         name: statistics.quantiles(times, method="inclusive") for name, times in samples.items()
     }
