@@ -1,0 +1,1 @@
+"""What every tool shares. It imports nothing else of the package, so that any part may use it."""
