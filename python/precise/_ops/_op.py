@@ -1,6 +1,6 @@
 """What Python knows about an op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -21,6 +21,8 @@ class Op:
         schema: As the binary declares it.
         decomposition: The op in ATen ops. It takes the schema's arguments and defaults, and gives
             the op's dtypes and layouts. Exporters and machines without a compiler run it.
+        check: Takes the same arguments, and raises the errors that the binary would. Machines
+            without a compiler run it before the decomposition.
         batching: The rule for `torch.vmap`, as `torch.library.register_vmap` takes it.
         sharding: The rule for DTensor. See Note [Sharding rules].
         function: The typed and documented way to call it. A backward op has none.
@@ -31,6 +33,7 @@ class Op:
 
     schema: str
     decomposition: Callable[..., Any]
+    check: Callable[..., object]
     batching: Callable[..., Any]
     sharding: Callable[..., Placed]
     function: Callable[..., Any] | None = None
@@ -55,6 +58,13 @@ class Op:
     def mutated(self) -> tuple[str, ...]:
         """The arguments that the op writes to."""
         return tuple(a.name for a in self.arguments if a.alias_info and a.alias_info.is_write)
+
+    def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments by name and in order, with the defaults that the dispatcher drops."""
+        return {
+            a.name: args[i] if i < len(args) else kwargs.get(a.name, a.default_value)
+            for i, a in enumerate(self.arguments)
+        }
 
 
 def publish(namespace: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._batching import Dims
+from ._check import Checker
 from ._op import Op
 from ._sharding import Placed, Shape
 
@@ -61,6 +62,10 @@ def sum_like(terms: Tensor, like: Tensor) -> Tensor:
     return decomposition(total, like.dtype)
 
 
+def _check(x: Tensor, dtype: torch.dtype) -> None:
+    Checker("cast", "x", x).dtype("dtype", dtype)
+
+
 def _batch(info: Any, dims: Dims, x: Tensor, dtype: torch.dtype) -> Any:
     return torch.ops.precise.cast(x, dtype), dims[0]
 
@@ -75,6 +80,7 @@ OPS = [
         function=cast,
         reference=reference,
         decomposition=decomposition,
+        check=_check,
         batching=_batch,
         sharding=_shard,
     ),

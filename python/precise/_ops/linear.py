@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _batching, _sharding, cast
 from ._batching import Dims
+from ._check import Checker, holds
 from ._formulas import arithmetic_dtype
 from ._op import Grads, Op
 from ._sharding import Placed, Shape
@@ -70,6 +71,41 @@ def _backward_decomposition(
     return grad_x, grad_weight, grad_bias
 
 
+def _check_weight(check: Checker, weight: Tensor, dim: int) -> None:
+    """The last size of the first argument must be the weight's size in `dim`."""
+    first, shape = check.first, tuple(check.tensor("weight", weight).shape)
+    if len(shape) != 2:
+        check.fail(f"weight must have shape (out_features, in_features), but got {shape}")
+    if first.dim() == 0 or not holds(first.shape[-1] == shape[dim]):
+        check.fail(
+            f"{check.first_name} must have shape (..., {shape[dim]}) for a weight of shape "
+            f"{shape}, but got {tuple(first.shape)}"
+        )
+
+
+def _check(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out_dtype: torch.dtype | None = None
+) -> None:
+    check = Checker("linear", "x", x)
+    _check_weight(check, weight, 1)
+    if bias is not None:
+        check.shape("bias", check.tensor("bias", bias), weight.shape[:1])
+    check.dtype("out_dtype", out_dtype or x.dtype)
+
+
+def _check_backward(grad_output: Tensor, x: Tensor | None, *arguments: Any) -> None:
+    weight, x_dtype, bias_dtype, mask = arguments
+    check = Checker("linear_backward", "grad_output", grad_output)
+    _check_weight(check, weight, 0)
+    check.dtype("x_dtype", x_dtype)
+    if mask[1]:
+        check.shape("x", check.tensor("x", x), (*grad_output.shape[:-1], weight.shape[1]))
+    if bias_dtype is not None:
+        check.dtype("bias_dtype", bias_dtype)
+    elif mask[2]:
+        check.fail("the bias's gradient needs bias_dtype, but got None")
+
+
 def _batch(info: Any, dims: Dims, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     if dims[0] is not None and x.dim() > 1 and all(dim is None for dim in dims[1:]):
         return torch.ops.precise.linear(x.movedim(dims[0], 0), *args, **kwargs), 0
@@ -105,6 +141,7 @@ OPS = [
         function=linear,
         reference=reference,
         decomposition=decomposition,
+        check=_check,
         batching=_batch,
         sharding=_shard,
     ),
@@ -112,6 +149,7 @@ OPS = [
         "linear_backward(Tensor grad_output, Tensor? x, Tensor weight, ScalarType x_dtype, "
         "ScalarType? bias_dtype, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
         decomposition=_backward_decomposition,
+        check=_check_backward,
         batching=_batch_backward,
         sharding=_shard_backward,
     ),
