@@ -32,16 +32,30 @@ uint4 dynamic_shared_memory[(kMaxSharedBytes + kGuardBytes) / sizeof(uint4)];
 namespace emulator {
 
 Settings settings;
-std::set<std::pair<void*, bool>> launches;
+std::vector<std::pair<void*, bool>> launches;
 
 namespace {
 
 enum class State { kRunnable, kAtShuffle, kAtBarrier, kDone };
 
+// Where to resume. swapcontext would make a system call at each switch, and take most of the time.
+using Context = void* [5];
+
+[[gnu::noinline, gnu::no_sanitize_address]] void jump_to(Context to) {
+  __builtin_longjmp(to, 1);
+}
+
+[[gnu::noinline, gnu::no_sanitize_address]] void switch_context(Context from, Context to) {
+  void (*volatile jump)(Context) = jump_to;  // hides from the compiler that it never returns
+  if (__builtin_setjmp(from) == 0) {
+    jump(to);
+  }
+}
+
 struct Fiber {
   static constexpr size_t kStackBytes = 128 * 1024;
 
-  ucontext_t context;
+  Context context;
   std::unique_ptr<char[]> stack{new char[kStackBytes]};
   State state;
   int line;  // where it waits
@@ -50,10 +64,17 @@ struct Fiber {
 };
 
 std::vector<std::unique_ptr<Fiber>> fibers;  // reused from block to block
-ucontext_t scheduler;
+Context scheduler;
 const std::function<void()>* thread_body;
 std::string failure;
 bool made_wide_access;
+// What this launch has loaded through the read-only cache.
+struct CachedWord {
+  const void* address;
+  size_t bytes;
+  uint4 value;
+};
+std::vector<CachedWord> cached_words;
 std::mt19937 random_engine;
 
 void fail(const std::string& what) {
@@ -69,22 +90,28 @@ Fiber& current() {
 void suspend(State state, int line) {
   current().state = state;
   current().line = line;
-  swapcontext(&current().context, &scheduler);
+  switch_context(current().context, scheduler);
 }
 
 void fiber_main() {
   while (true) {
-    (*thread_body)();
     suspend(State::kDone, 0);
+    (*thread_body)();
   }
 }
 
-void add_fiber() {
+// Starts a fiber on its own stack, and returns once it waits for its first thread.
+[[gnu::noinline, gnu::no_sanitize_address]] void add_fiber() {
+  threadIdx = dim3(fibers.size(), 0, 0);
   Fiber& fiber = *fibers.emplace_back(std::make_unique<Fiber>());
-  getcontext(&fiber.context);
-  fiber.context.uc_stack.ss_sp = fiber.stack.get();
-  fiber.context.uc_stack.ss_size = Fiber::kStackBytes;
-  makecontext(&fiber.context, fiber_main, 0);
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack.ss_sp = fiber.stack.get();
+  start.uc_stack.ss_size = Fiber::kStackBytes - threadIdx.x % 64 * 320;  // spreads them over the cache
+  makecontext(&start, fiber_main, 0);
+  if (__builtin_setjmp(scheduler) == 0) {
+    setcontext(&start);
+  }
 }
 
 std::vector<unsigned> in_order(unsigned begin, unsigned end) {
@@ -122,7 +149,7 @@ void run_warp(unsigned begin, unsigned end) {
     for (const unsigned thread : in_order(begin, end)) {
       threadIdx = dim3(thread, 0, 0);
       current().state = State::kRunnable;
-      swapcontext(&scheduler, &current().context);
+      switch_context(scheduler, current().context);
     }
     if (!meet(begin, end, kWarpSize, State::kAtShuffle, "shuffle")) {
       return;
@@ -170,6 +197,12 @@ void copy_word(void* to, const void* from, size_t bytes, const void* global) {
   std::memcpy(to, from, bytes);
 }
 
+void load_read_only(void* to, const void* from, size_t bytes) {
+  copy_word(to, from, bytes, from);
+  cached_words.push_back({from, bytes, {}});
+  std::memcpy(&cached_words.back().value, from, bytes);
+}
+
 cudaError_t launch(
     const cudaLaunchConfig_t& config, void* kernel, const std::function<void()>& thread) {
   failure = why_invalid(config);
@@ -180,6 +213,7 @@ cudaError_t launch(
   blockDim = config.blockDim;
   thread_body = &thread;
   made_wide_access = false;
+  cached_words.clear();
   random_engine.seed(gridDim.x);
   while (fibers.size() < blockDim.x) {
     add_fiber();
@@ -193,7 +227,13 @@ cudaError_t launch(
       return cudaErrorLaunchFailure;
     }
   }
-  launches.emplace(kernel, made_wide_access);
+  for (const CachedWord& word : cached_words) {
+    if (std::memcmp(word.address, &word.value, word.bytes) != 0) {
+      failure = "a store to memory that was loaded through the read-only cache";
+      return cudaErrorLaunchFailure;
+    }
+  }
+  launches.emplace_back(kernel, made_wide_access);
   return cudaSuccess;
 }
 

@@ -5,14 +5,15 @@
 // it ever could. A launch fails on:
 //   - an empty or oversized grid or block, or too much shared memory
 //   - a wide access that is misaligned
+//   - a store to memory that it has loaded through the read-only cache
 //   - a write just past the shared memory asked for, all of which starts as NaNs
 //   - a barrier or shuffle that not all of its threads reach
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <set>
 #include <utility>
+#include <vector>
 
 namespace emulator {
 
@@ -27,7 +28,7 @@ struct Settings {
 
 extern Settings settings;
 
-// The kernels that have run, and whether the launch made any wide access.
-extern std::set<std::pair<void*, bool>> launches;
+// Each launch's kernel, and whether it made any wide access.
+extern std::vector<std::pair<void*, bool>> launches;
 
 }  // namespace emulator

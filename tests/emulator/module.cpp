@@ -7,14 +7,17 @@
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   precise::cuda::bind_tuning(module);
-  module.def("set_order", [](int order) { emulator::settings.order = emulator::Order{order}; });
-  // As (the kernel's address in the library's file, whether it made a wide access).
+  module.def("start", [](int order) {
+    emulator::settings.order = emulator::Order{order};
+    emulator::launches.clear();
+  });
+  // Since `start`, as (the kernel's address in the library's file, whether it made a wide access).
   module.def("launches", [] {
-    pybind11::set launches;
+    pybind11::list launches;
     for (const auto& [kernel, wide] : emulator::launches) {
       Dl_info library;
       dladdr(kernel, &library);
-      launches.add(
+      launches.append(
           pybind11::make_tuple(
               static_cast<char*>(kernel) - static_cast<char*>(library.dli_fbase), wide));
     }

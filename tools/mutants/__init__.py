@@ -1,0 +1,1 @@
+"""Mutation testing of the CUDA kernels and launch plans, in the emulator."""
