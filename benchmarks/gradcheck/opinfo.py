@@ -107,28 +107,37 @@ def gradients(fn: Function, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _as_function(op: Any, sample: Any) -> tuple[Function, list[Tensor]]:
-    leaves, structure = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
-    slots = [k for k, x in enumerate(leaves) if isinstance(x, Tensor) and x.requires_grad]
+    arguments = [sample.input, *sample.args, *sample.kwargs.values()]
+    count = 1 + len(sample.args)
+    tensors = [x for x in pytree.tree_leaves(arguments) if isinstance(x, Tensor)]
+    checked = [x for x in tensors if x.requires_grad]
+    holders = [k for k, x in enumerate(arguments) if pytree.tree_any(torch.is_tensor, x)]
 
     def fn(*inputs: Tensor) -> tuple[Tensor, ...]:
-        own, dtype = leaves[slots[0]].dtype, inputs[0].dtype
-        filled = [
-            x.to(dtype, copy=True)
-            if isinstance(x, Tensor) and x.dtype == own and k not in slots
-            else x
-            for k, x in enumerate(leaves)
-        ]
-        for slot, x in zip(slots, inputs, strict=True):
-            filled[slot] = x
-        first, args, kwargs = pytree.tree_unflatten(filled, structure)
-        result = sample.output_process_fn_grad(op.gradcheck_wrapper(op.op, first, *args, **kwargs))
+        given = iter(inputs)
+
+        def fill(x: Any) -> Any:
+            if isinstance(x, list | tuple):
+                return type(x)(map(fill, x))
+            if not isinstance(x, Tensor):
+                return x
+            if x.requires_grad:
+                return next(given)
+            return x.to(inputs[0].dtype, copy=True) if x.dtype == checked[0].dtype else x
+
+        filled = list(arguments)
+        for k in holders:
+            filled[k] = fill(filled[k])
+        kwargs = dict(zip(sample.kwargs, filled[count:], strict=True))
+        result = op.gradcheck_wrapper(op.op, *filled[:count], **kwargs)
+        result = sample.output_process_fn_grad(result)
         return tuple(
             torch.view_as_real(y.resolve_conj()) if y.is_complex() else y.to_dense()
             for y in ((result,) if isinstance(result, Tensor) else pytree.tree_leaves(result))
             if isinstance(y, Tensor) and y.requires_grad
         )
 
-    return fn, [leaves[slot].detach().clone().requires_grad_() for slot in slots]
+    return fn, [x.detach().clone().requires_grad_() for x in checked]
 
 
 def _case(op: Any, sample: Any, dtype: torch.dtype) -> Case | None:
