@@ -6,7 +6,7 @@ from ._ops import decompositions
 from .amp import autocast, autocast_function
 from .audit import audit
 from .functional import cast, linear, rotary, srelu
-from .pinning import check_pins, pin, pinned, unpin
+from .pinning import check_pins, pin, pinned, unpin, widen
 
 __version__ = "0.2.0"
 
@@ -27,4 +27,5 @@ __all__ = [
     "srelu",
     "testing",
     "unpin",
+    "widen",
 ]

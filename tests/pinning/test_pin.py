@@ -17,7 +17,8 @@ from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 import precise
-from precise.pinning import _guard, _lost_pins
+from precise._core.instance import is_entry
+from precise.pinning import _lost_pins
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
 PINS = {f"{side}.{name}": F64 for side in ("left", "right") for name in ("gain", "table")}
@@ -378,7 +379,7 @@ class TestCopies:
     def test_a_pickle_names_one_function_of_ours(self):
         data = pickle.dumps(precise.pin(nn.Linear(1, 1)), protocol=2)
         ours = [arg for _, arg, _ in pickletools.genops(data) if "precise" in str(arg)]
-        assert ours == ["precise.pinning._guard _restore"]
+        assert ours == ["precise._core.instance restore"]
 
     def test_a_module_is_freed_without_the_garbage_collector(self):
         leaf = Leaf().half()
@@ -463,7 +464,9 @@ class TestLostPins:
 
 class TestTorchTools:
     def test_the_private_methods_that_pins_override_still_exist(self):
-        assert [name for name in _guard._OVERRIDES if not hasattr(nn.Module, name)] == []
+        entries = [name for name, value in vars(Leaf()).items() if is_entry(value)]
+        assert len(entries) == 6
+        assert [name for name in entries if not hasattr(nn.Module, name)] == []
 
     def test_adamw_matches_a_model_cast_by_hand(self):
         net, manual = Net().bfloat16(), Net(pin=False)

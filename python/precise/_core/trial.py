@@ -1,6 +1,6 @@
 """Running a user's model without changing it, and changing it all at once or not at all."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .nested import tensors_in
 from .snapshot import Snapshot
-from .switches import Switches
+from .switches import Switches, tool
 from .undo import Region
 
 # Up to this many bytes, copying a model's tensors costs less than watching its ops for writes.
@@ -90,6 +90,13 @@ class Transaction(Region):
     def _end(self) -> None:
         if not self._is_done:
             self._snapshot.restore()
+
+
+@tool
+def all_or_nothing(root: Any, write: Callable[[], object]) -> None:
+    """Call `write` in a `Transaction`, for a caller that is not a `tool` itself."""
+    with Transaction(root):
+        write()
 
 
 class _WriteWatcher(TorchDispatchMode):

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
 from torch.nn import Module
 
-from ._guard import check_can_pin, convert, get_pins, own_tensors, set_pins
-from ._select import Selector, Slot, find_slots, select
+from .._core.trial import all_or_nothing
+from ._guard import check_can_pin, get_pins, get_widening, is_registered, update_pins
+from ._select import Selector, Slot, find_slots, match_modules, repin, select
+from ._widen import unwiden, widen
 
-__all__ = ["check_pins", "pin", "pinned", "unpin"]
+__all__ = ["check_pins", "pin", "pinned", "unpin", "widen"]
 
 _M = TypeVar("_M", bound=Module)
 
@@ -46,19 +47,11 @@ def pin(module: _M, *selectors: Selector, dtype: torch.dtype | None = None) -> _
     slots = select("pin", module, selectors or ("*",), slots, "parameter or buffer")
     targets = [(slot, _target_dtype(slot, dtype)) for slot in slots]
     for slot in slots:
-        check_can_pin(slot.owner)
-
-    changes = [(s.tensor, d) for s, d in targets if s.tensor is not None and s.tensor.dtype != d]
-    if changes:
-        earlier = [(slot.owner, get_pins(slot.owner)) for slot in slots]
-        _release(slots)
-        try:
-            convert(module, changes)
-        finally:  # It can fail, as on a device without float64.
-            for owner, pins in earlier:
-                set_pins(owner, pins)
-    for slot, target in targets:
-        set_pins(slot.owner, {**get_pins(slot.owner), slot.attribute: target})
+        check_can_pin("pin", slot.owner)
+    if all(slot.tensor is not None and slot.tensor.dtype == d for slot, d in targets):
+        repin(module, targets)
+    else:  # A conversion can fail half way, as on a device without float64.
+        all_or_nothing(module, lambda: repin(module, targets))
     return module
 
 
@@ -67,10 +60,26 @@ def unpin(module: _M, *selectors: Selector) -> _M:
 
     Selectors are as for :func:`pin`; with none, every pin under ``module`` goes.
 
+    It also undoes :func:`widen`, for each module that a selector names as it would for ``widen``
+    or that loses a pin. Their tensors go back to the dtypes that they would have had.
+
     Raises:
-        ValueError: If a selector matches no pinned tensor. Nothing is unpinned then.
+        ValueError: If a selector matches nothing pinned or widened. Nothing is unpinned then.
     """
-    _release(select("unpin", module, selectors, _pinned_slots("unpin", module), "pinned tensor"))
+    pins = _pinned_slots("unpin", module)
+    widened = {p: m for p, m in module.named_modules(remove_duplicate=False) if get_widening(m)}
+    matches = {selector: match_modules("unpin", widened, selector) for selector in selectors}
+    named = [m for found in matches.values() for m in found] if selectors else [*widened.values()]
+    slots = select("unpin", module, selectors, pins, "pinned tensor", lambda s: bool(matches[s]))
+
+    def release() -> None:
+        unwiden(module, named, slots)
+        update_pins((slot.owner, slot.attribute, None) for slot in slots)
+
+    if widened:
+        all_or_nothing(module, release)
+    else:
+        release()
     return module
 
 
@@ -110,7 +119,7 @@ def _lost_pins(module: Module) -> dict[str, tuple[torch.dtype, torch.dtype | Non
     for name, owner, attribute, tensor in _pinned_slots("check_pins", module):
         dtype = get_pins(owner)[attribute]
         if tensor is None:
-            if attribute not in own_tensors(owner):
+            if not is_registered(owner, attribute):
                 lost[name] = (dtype, None)
         elif tensor.dtype != dtype:
             lost[name] = (dtype, tensor.dtype)
@@ -119,12 +128,6 @@ def _lost_pins(module: Module) -> dict[str, tuple[torch.dtype, torch.dtype | Non
 
 def _pinned_slots(caller: str, module: Module) -> list[Slot]:
     return [slot for slot in find_slots(caller, module) if slot.attribute in get_pins(slot.owner)]
-
-
-def _release(slots: Iterable[Slot]) -> None:
-    for slot in slots:
-        pins = get_pins(slot.owner)
-        set_pins(slot.owner, {name: pins[name] for name in pins if name != slot.attribute})
 
 
 def _target_dtype(slot: Slot, requested: torch.dtype | None) -> torch.dtype:

@@ -1,26 +1,17 @@
 """What a pin does to the module that owns the tensor.
 
-Note [Pins live in the instance]
-~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~~
 Every cast of a module, or of any ancestor, reaches a tensor through its owner's ``_apply``; every
 assignment through ``register_buffer`` or ``register_parameter``; every load through
-``_load_from_state_dict``. torch looks these up on the instance, so an entry in the owner's
-``__dict__`` intercepts them with no change to the class, the tensors or torch. Each entry hands
-over to ``type(module)`` as it is at call time, since FSDP2 and parametrizations swap the class.
-
-An entry is not a descriptor, so it has to remember its module, and a copy of ``__dict__`` would go
-on serving the original. Hence copies, pickles and DataParallel replicas get entries of their own.
+``_load_from_state_dict``. A pin overrides these. See Note [Overrides live in the instance].
 
 This file is the only one that knows these private methods of ``torch.nn.Module``.
 """
 
 from __future__ import annotations
 
-import functools
 import re
 import warnings
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -28,41 +19,56 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.nn.parameter import is_lazy
 
-_PINS = "_precise_pins"
+from .. import _rounding
+from .._core import instance
+from .._core.instance import Owner
+from .._core.wrapping import get_wrapper, set_wrapper
+from ._widening import Widening
 
 _Conversion = Callable[[Tensor], Tensor]
 
 
 def get_pins(module: Module) -> Mapping[str, torch.dtype]:
     """The pins on ``module``'s own tensors, by attribute name."""
-    return module.__dict__.get(_PINS, {})
+    return instance.attached(module, "pins") or {}
 
 
 def set_pins(module: Module, pins: Mapping[str, torch.dtype]) -> None:
     """Replace the pins on ``module``'s own tensors. With none, no trace is left."""
-    if pins:
-        owner = _Owner(module)
-        module.__dict__[_PINS] = dict(pins)
-        for name, override in _OVERRIDES.items():
-            module.__dict__[name] = functools.partial(override, owner)
-    elif _PINS in module.__dict__:
-        for name in (_PINS, *_OVERRIDES):
-            module.__dict__.pop(name, None)
+    instance.attach(module, "pins", dict(pins) or None)
 
 
-def check_can_pin(module: Module) -> None:
-    """Refuse to overwrite what another library has put on the instance."""
-    taken = [] if get_pins(module) else [name for name in _OVERRIDES if name in module.__dict__]
-    if taken:
-        raise TypeError(
-            f"pin: something has already replaced {', '.join(taken)} on this instance of "
-            f"{type(module).__name__}; override it in the class instead"
-        )
+def update_pins(changes: Iterable[tuple[Module, str, torch.dtype | None]]) -> None:
+    """Pin each owner's attribute to a dtype, or release it with ``None``."""
+    by_owner: dict[int, tuple[Module, dict[str, torch.dtype | None]]] = {}
+    for owner, attribute, dtype in changes:
+        if id(owner) not in by_owner:
+            by_owner[id(owner)] = owner, dict(get_pins(owner))
+        by_owner[id(owner)][1][attribute] = dtype
+    for owner, pins in by_owner.values():
+        set_pins(owner, {name: dtype for name, dtype in pins.items() if dtype is not None})
+
+
+def get_widening(module: Module) -> Widening | None:
+    return get_wrapper(module, "widen")
+
+
+def set_widening(module: Module, widening: Widening | None) -> None:
+    set_wrapper(module, "widen", widening, inner=True)
+    instance.attach(module, "follows casts", True if widening else None)
+
+
+def check_can_pin(caller: str, module: Module) -> None:
+    instance.check_can_attach(caller, module, "pins")
 
 
 def own_tensors(module: Module) -> dict[str, Tensor | None]:
     """``module``'s own parameters and buffers, with those registered as ``None``."""
     return dict([*module._parameters.items(), *module._buffers.items()])
+
+
+def is_registered(module: Module, name: str) -> bool:
+    return name in module._parameters or name in module._buffers
 
 
 def convert(module: Module, targets: list[tuple[Tensor, torch.dtype]]) -> None:
@@ -75,57 +81,46 @@ def convert(module: Module, targets: list[tuple[Tensor, torch.dtype]]) -> None:
     def conversion(tensor: Tensor) -> Tensor:
         if id(tensor) not in dtypes:
             return tensor
-        result = tensor.to(dtypes[id(tensor)])
+        dtype = dtypes[id(tensor)]
+        result = tensor.to(dtype) if is_lazy(tensor) else _rounding.convert(tensor, dtype)
         # A parameter is changed in place; a buffer is replaced, and has to stay tied.
         return result if isinstance(tensor, Parameter) else buffers.setdefault(id(tensor), result)
 
     module._apply(conversion)
 
 
-class _Owner:
-    """A weak reference that follows its module into a deep copy or a pickle.
-
-    A strong one would close a cycle, and ``del model`` would no longer free device memory.
-    """
-
-    def __init__(self, module: Module) -> None:
-        self._ref = weakref.ref(module)
-
-    def get(self) -> Module:
-        module = self._ref()
-        if module is None:
-            raise RuntimeError(
-                "this module took its __dict__ from a pinned module that no longer exists; "
-                "call precise.pin on it again"
-            )
-        return module
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Owner, (self.get(),)
-
-
 def _label(module: Module, name: str) -> str:
     return f"{type(module).__name__}.{name}"
 
 
-def _apply(owner: _Owner, fn: _Conversion, *args: Any, **kwargs: Any) -> Module:
+def _apply(owner: Owner, fn: _Conversion, *args: Any, **kwargs: Any) -> Module:
     module = owner.get()
-    # torch may detach a gradient from its parameter before it converts it, so each one is noted
-    # when its parameter comes by.
-    grads: list[tuple[str, Tensor | None]] = []
+    pinned: dict[int, tuple[str, Tensor]] = {}
+    is_indexed = False
 
     def conversion(tensor: Tensor) -> Tensor:
-        # Looked up now: FSDP2's _apply swaps the parameters before it converts them.
-        tensors = own_tensors(module)
-        candidates = [(name, tensors.get(name)) for name in get_pins(module)] + grads
-        for name, candidate in candidates:
-            if candidate is tensor:
-                if isinstance(tensor, Parameter):
-                    grads.append((f"{name}.grad", tensor.grad))
-                return _convert_pinned(fn, tensor, _label(module, name))
-        return fn(tensor)
+        nonlocal is_indexed
+        # Not before now: FSDP2's _apply swaps the parameters before it converts them.
+        if not is_indexed:
+            is_indexed = True
+            tensors = own_tensors(module)
+            for name in get_pins(module):
+                if (held := tensors.get(name)) is not None:
+                    pinned[id(held)] = name, held
+        if id(tensor) not in pinned:
+            return fn(tensor)
+        name = pinned[id(tensor)][0]
+        # torch may detach a gradient from its parameter before it converts it.
+        if isinstance(tensor, Parameter) and tensor.grad is not None:
+            pinned[id(tensor.grad)] = f"{name}.grad", tensor.grad
+        return _convert_pinned(fn, tensor, _label(module, name))
 
-    return type(module)._apply(module, conversion, *args, **kwargs)
+    result = type(module)._apply(module, conversion, *args, **kwargs)
+    if widening := get_widening(module):
+        # An empty tensor shows what the conversion would have done to the unpinned ones.
+        after = {d: fn(torch.empty(0, dtype=d, device="cpu")).dtype for d in widening.dtypes}
+        set_widening(module, widening.following(lambda name, dtype: after[dtype]))
+    return result
 
 
 def _convert_pinned(fn: _Conversion, tensor: Tensor, label: str) -> Tensor:
@@ -170,7 +165,7 @@ def _check_assignment(module: Module, name: str, value: object) -> None:
 
 
 def _register_buffer(
-    owner: _Owner, name: str, tensor: Tensor | None, persistent: bool = True
+    owner: Owner, name: str, tensor: Tensor | None, persistent: bool = True
 ) -> None:
     module = owner.get()
     _check_assignment(module, name, tensor)
@@ -180,16 +175,29 @@ def _register_buffer(
         type(module).register_buffer(module, name, tensor, persistent)
 
 
-def _register_parameter(owner: _Owner, name: str, param: Parameter | None) -> None:
+def _register_parameter(owner: Owner, name: str, param: Parameter | None) -> None:
     module = owner.get()
     _check_assignment(module, name, param)
     type(module).register_parameter(module, name, param)
 
 
 def _load_from_state_dict(
-    owner: _Owner, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any
+    owner: Owner,
+    state_dict: dict[str, Any],
+    prefix: str,
+    local_metadata: dict[str, Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     module = owner.get()
+    if (widening := get_widening(module)) and local_metadata.get("assign_to_params_buffers"):
+
+        def loaded(name: str, dtype: torch.dtype) -> torch.dtype:
+            # A checkpoint of the widened model says nothing of what the dtype would have been.
+            found = getattr(state_dict.get(prefix + name), "dtype", None)
+            return found if found in _rounding.HALF else dtype
+
+        set_widening(module, widening.following(loaded))
     for name, dtype in get_pins(module).items():
         value = state_dict.get(prefix + name)
         if not isinstance(value, Tensor) or is_lazy(value) or value.dtype == dtype:
@@ -201,8 +209,8 @@ def _load_from_state_dict(
                 stacklevel=2,
             )
         # For assign=True. load_state_dict passes a copy of the caller's dict for us to edit.
-        state_dict[prefix + name] = value.detach().to(dtype)
-    type(module)._load_from_state_dict(module, state_dict, prefix, *args, **kwargs)
+        state_dict[prefix + name] = _rounding.convert(value.detach(), dtype)
+    type(module)._load_from_state_dict(module, state_dict, prefix, local_metadata, *args, **kwargs)
 
 
 def _is_narrower(dtype: torch.dtype, other: torch.dtype) -> bool:
@@ -211,43 +219,18 @@ def _is_narrower(dtype: torch.dtype, other: torch.dtype) -> bool:
     return torch.finfo(dtype).eps > torch.finfo(other).eps
 
 
-def _replicate_for_data_parallel(owner: _Owner) -> Module:
-    module = owner.get()
-    replica = type(module)._replicate_for_data_parallel(module)
-    set_pins(replica, get_pins(module))
-    return replica
-
-
-def _reduce_ex(owner: _Owner, protocol: int) -> tuple[Any, ...]:
-    """Serves copy.copy, copy.deepcopy and pickle: the class's own recipe, then the pins."""
-    module = owner.get()
-
-    def without_pins(item: object) -> object:
-        if not (isinstance(item, dict) and _PINS in item):
-            return item
-        return {key: value for key, value in item.items() if key not in (_PINS, *_OVERRIDES)}
-
-    recipe: Any = type(module).__reduce_ex__(module, protocol)
-    create, args, *rest = recipe
-    # Most classes put __dict__ in the state; fx.GraphModule puts it in the arguments.
-    args = tuple(map(without_pins, args))
-    return _restore, (create, args, get_pins(module)), *map(without_pins, rest)
-
-
 def _restore(
     create: Callable[..., Module], args: tuple[Any, ...], pins: Mapping[str, torch.dtype]
 ) -> Module:
-    # Stored pickles name this function: its path and signature must never change.
+    # Pickles of version 0.1 name this function: its path and signature must never change.
     module = create(*args)
     set_pins(module, pins)
     return module
 
 
-_OVERRIDES: dict[str, Callable[..., Any]] = {
-    "_apply": _apply,
-    "register_buffer": _register_buffer,
-    "register_parameter": _register_parameter,
-    "_load_from_state_dict": _load_from_state_dict,
-    "_replicate_for_data_parallel": _replicate_for_data_parallel,
-    "__reduce_ex__": _reduce_ex,
-}
+_CASTS = {"_apply": _apply, "_load_from_state_dict": _load_from_state_dict}
+instance.define("follows casts", _CASTS)
+instance.define(
+    "pins",
+    {**_CASTS, "register_buffer": _register_buffer, "register_parameter": _register_parameter},
+)

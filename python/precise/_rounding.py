@@ -1,0 +1,84 @@
+"""Into a wide dtype and back, with one rounding. It starts no build of the extension."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from . import _native, functional, reference
+from ._core.nested import leaves_in, map_tensors
+
+HALF = (torch.float16, torch.bfloat16)
+WIDE = (torch.float32, torch.float64)
+
+
+def check_dtypes(caller: str, dtype: object, out_dtype: object) -> None:
+    if dtype not in WIDE:
+        raise TypeError(f"{caller}: dtype must be float32 or float64, got {dtype!r}")
+    if out_dtype not in (None, *HALF, *WIDE):
+        raise TypeError(
+            f"{caller}: out_dtype must be None, float16, bfloat16, float32 or float64, "
+            f"got {out_dtype!r}"
+        )
+
+
+def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # Tensor.to rounds twice only from float64 to 16 bits. Widening does that to the gradient.
+    ends = (tensor.dtype, dtype)
+    rounds_twice = torch.float64 in ends and (tensor.dtype in HALF or dtype in HALF)
+    if not rounds_twice or tensor.layout != torch.strided or tensor.is_nested:
+        return tensor.to(dtype)
+    return (functional.cast if _native.is_loaded() else reference.cast)(tensor, dtype)
+
+
+def widen_all(
+    caller: str, value: Any, dtype: torch.dtype
+) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
+    """`value` with its floating tensors at least as wide as `dtype`; each before and after."""
+    if not torch.compiler.is_compiling() and any(isinstance(v, Proxy) for v in leaves_in(value)):
+        raise TypeError(
+            f"{caller}: torch.fx.symbolic_trace cannot record it, since it sees neither dtypes nor "
+            "autocast. Make the module a leaf (Tracer.is_leaf_module, or leaf_modules in "
+            "torchvision's tracer_kwargs), or use torch.export."
+        )
+    pairs: list[tuple[Tensor, Tensor]] = []
+    by_identity: dict[int, Tensor] = {}
+
+    def widen(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        # A tensor passed twice is widened once, so that its gradient is summed before rounding.
+        if torch.compiler.is_compiling():  # It has no `id` for a tensor that it has computed.
+            for original, wide in pairs:
+                if original is tensor:
+                    return wide
+        elif id(tensor) in by_identity:
+            return by_identity[id(tensor)]
+        wide = tensor if tensor.dtype == torch.float64 else convert(tensor, dtype)
+        pairs.append((tensor, wide))
+        if not torch.compiler.is_compiling():
+            by_identity[id(tensor)] = wide
+        return wide
+
+    return map_tensors(widen, value), pairs
+
+
+def parameter_names(fn: Callable[..., Any]) -> tuple[str, ...]:
+    if isinstance(fn, torch.nn.Module):
+        fn = fn.forward
+    if torch.compiler.is_compiling():  # It cannot trace inspect.signature of a local function.
+        return fn.__code__.co_varnames if hasattr(fn, "__code__") else ()
+    try:
+        return tuple(inspect.signature(fn).parameters)
+    except (TypeError, ValueError):  # Most built-in functions have no signature.
+        return ()
+
+
+def in_order(kwargs: dict[str, Any], parameters: Sequence[str]) -> dict[str, Any]:
+    """`kwargs` in the signature's order, so that the order of a call cannot change a result."""
+    names = [name for name in parameters if name in kwargs]
+    names += [name for name in kwargs if name not in parameters]
+    return {name: kwargs[name] for name in names}
