@@ -19,12 +19,13 @@ _COPIED_AT_ONCE = 2**24
 class Trial(Region):
     """A region after which `roots`, the generators and torch's switches are as they were.
 
-    Inside, a model may be run, hooked, cast or put in another mode. It runs eagerly, its gradients
-    are set aside, and autocast's cache is bypassed. Use it under a function decorated with `tool`.
+    Inside, a model may be run, hooked, cast or put in another mode. Its gradients are set
+    aside. Use it under a function decorated with `tool`.
 
     Args:
         *roots: The model, and any other values that the run may change.
         grad: The grad mode inside.
+        eager: As for `Switches`. Without it, compiled code stays compiled if no op is watched.
         watch: Watch the ops for writes to tensors that were too large to copy at the start. A
             caller that sees every op anyway can turn it off and call `before_write` itself.
         copy_bytes: How much to copy at the start.
@@ -34,12 +35,13 @@ class Trial(Region):
         self,
         *roots: Any,
         grad: bool = False,
+        eager: bool = True,
         watch: bool = True,
         copy_bytes: int = _COPIED_AT_ONCE,
     ) -> None:
         self._snapshot = Snapshot(*roots)
         self._snapshot.save_small(copy_bytes)
-        self._switches = Switches({t.device for t in self._snapshot.tensors}, eager=True)
+        self._switches = Switches({t.device for t in self._snapshot.tensors}, eager=eager)
         self._grad, self._watch = grad, watch
         self.before_write = self._snapshot.before_write
 
