@@ -27,6 +27,15 @@ at::Tensor linear(
     const std::optional<at::Tensor>& bias = {},
     std::optional<at::ScalarType> out_dtype = {});
 
+at::Tensor rms_norm(
+    const at::Tensor& x,
+    const std::optional<at::Tensor>& weight = {},
+    std::optional<double> eps = {},
+    std::optional<at::ScalarType> out_dtype = {});
+
+// `seed` is one int64 on x's device.
+at::Tensor stochastic_round(const at::Tensor& x, at::ScalarType dtype, const at::Tensor& seed);
+
 at::Tensor cast(const at::Tensor& x, at::ScalarType dtype);
 
 }  // namespace precise

@@ -2,7 +2,7 @@
 #include <pybind11/pybind11.h>
 #include <torch/version.h>
 
-#include "cpu/runtime.h"
+#include "kernel/cpu/runtime.h"
 
 #ifdef PRECISE_CUDA_ARCHITECTURES
 #include "python/tuning.h"

@@ -3,7 +3,7 @@
 
 #include <pybind11/pybind11.h>
 
-#include "cuda/plan.h"
+#include "kernel/cuda/plan.h"
 
 namespace precise::cuda {
 

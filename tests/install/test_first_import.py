@@ -126,7 +126,7 @@ def test_a_binary_of_other_sources_is_never_loaded(machine):
     """It would load without complaint, being the real one, so only the check can keep it out."""
     machine.put_library(machine.cache)
     machine.put_library(machine.package / "_prebuilt" / machine.cache.name)
-    with (machine.package / "csrc/math/srelu.h").open("a") as file:
+    with (machine.package / "csrc/ops/srelu/formula.h").open("a") as file:
         file.write("// edited\n")
     result = machine.run("-m", "precise", PRECISE_NO_BUILD="1")
     assert result.returncode == 1

@@ -20,7 +20,7 @@ UNROLL = 4
 @pytest.fixture(scope="module")
 def kernels(architecture, tmp_path_factory):
     folder = tmp_path_factory.mktemp(architecture)
-    files = [sources.CSRC / name for name in sources.find("cuda/*.cu")]
+    files = [sources.CSRC / name for name in sources.find("ops/*/*.cu")]
     return [kernel for file in files for kernel in compile_kernels(file, architecture, folder)]
 
 

@@ -6,7 +6,7 @@ enable_testing()
 
 include(../../cmake/sources.cmake)
 precise_describe_sources(cuda)
-file(GLOB cuda_kernels ${PRECISE_CSRC}/cuda/*.cu)
+file(GLOB cuda_kernels ${PRECISE_CSRC}/ops/*/cuda.cu)
 set_source_files_properties(${cuda_kernels} PROPERTIES LANGUAGE CXX)
 list(FILTER PRECISE_UNITS INCLUDE REGEX "/cpu_[^/]*$")
 

@@ -1,12 +1,7 @@
 #include "backends.h"
 
 #include "check.h"
-#include "cpu/cast.h"
-#include "cpu/rotary.h"
-#include "cpu/srelu.h"
-#include "cuda/cast.h"
-#include "cuda/rotary.h"
-#include "cuda/srelu.h"
+#include "kernel/cuda/runtime.h"
 
 using namespace precise;
 
@@ -28,19 +23,16 @@ bool cpu::is_better_stored_past_cache(const void*, int64_t) {
   return ++calls % 2;
 }
 
-template <class Args, cudaError_t (*kLaunch)(const Args&, cudaStream_t)>
-static void checked(const Args& args) {
-  const cudaError_t status = kLaunch(args, nullptr);
-  check(status == cudaSuccess, cudaGetErrorString(status));
+cudaStream_t cuda::current_stream() {
+  return nullptr;
+}
+
+void cuda::check(cudaError_t status) {
+  ::check(status == cudaSuccess, cudaGetErrorString(status));
 }
 
 Backend emulated_cuda() {
-  return {
-      "cuda",
-      {checked<CastArgs, cuda::cast>},
-      {checked<SreluArgs, cuda::srelu_forward>, checked<SreluArgs, cuda::srelu_backward>,
-       cuda::srelu_scratch_size},
-      {checked<RotaryArgs, cuda::rotary>, checked<RotaryTableGradArgs, cuda::rotary_table_grads>}};
+  return {"cuda", cuda::cast_kernels, cuda::srelu_kernels, cuda::rotary_kernels};
 }
 
 std::vector<Backend> cpu_backends() {

@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "args/cast.h"
-#include "args/rotary.h"
-#include "args/srelu.h"
+#include "ops/cast/args.h"
+#include "ops/rotary/args.h"
+#include "ops/srelu/args.h"
 
 struct Backend {
   const char* name;

@@ -6,7 +6,17 @@
 #include <vector>
 
 #include "check.h"
-#include "cuda/kernel.cuh"
+#include "kernel/cuda/sums.cuh"
+
+static cudaError_t last_status;
+
+cudaStream_t precise::cuda::current_stream() {
+  return nullptr;
+}
+
+void precise::cuda::check(cudaError_t status) {
+  last_status = status;
+}
 
 namespace {
 
@@ -49,9 +59,8 @@ void test_limits() {
   expect(run(nothing, 1, 1025, 0), "too many threads");
   expect(run(nothing, 1, 32, 48 * 1024 + 1), "too much shared memory");
   const precise::cuda::Launch wraps_to_one{(int64_t{1} << 32) + 1, 32, 0};
-  check(
-      precise::cuda::launch(nothing, wraps_to_one, nullptr, nullptr) != cudaSuccess,
-      "a wrapped grid");
+  precise::cuda::launch(nothing, wraps_to_one, nullptr);
+  check(last_status != cudaSuccess, "a wrapped grid");
 }
 
 void test_memory() {

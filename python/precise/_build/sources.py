@@ -33,15 +33,16 @@ def units(*, cuda: bool, python: bool) -> dict[str, list[str]]:
     Parsing torch's headers takes far longer than compiling any one of our files, so files are
     compiled in groups. That makes the first import several times shorter.
     """
-    found = {
-        "dispatch.cpp": find("autocast/*.cpp", "autograd/*.cpp"),
-        "ops.cpp": find("ops/*.cpp", "layout/*.cpp", "cpu/*.cpp"),
-    }
+    host = find("core/*.cpp", "ops/*/*.cpp")
+    for_cuda = find("core/cuda.cpp", "ops/*/cuda.cpp")
+    found = {"ops.cpp": [name for name in host if name not in for_cuda]}
     for isa in INSTRUCTION_SETS:  # see Note [One source, many instruction sets]
-        found[f"cpu_{isa}.cpp"] = find(f"cpu/isa/{isa}.h", "cpu/*_kernel.h", "cpu/isa/end.h")
+        found[f"cpu_{isa}.cpp"] = find(
+            f"kernel/cpu/isa/{isa}.h", "ops/*/cpu_kernel.h", "kernel/cpu/isa/end.h"
+        )
     if cuda:
-        found["cuda.cpp"] = find("cuda/*.cpp")
-        found.update({f"cuda_{Path(name).name}": [name] for name in find("cuda/*.cu")})
+        found["cuda.cpp"] = for_cuda
+        found.update({f"cuda_{Path(name).parent.name}.cu": [name] for name in find("ops/*/*.cu")})
     if python:
         found["python.cpp"] = find("python/*.cpp")
     return found

@@ -49,6 +49,18 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 // Says what the emulator objected to.
 const char* cudaGetErrorString(cudaError_t status);
 
+enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor };
+
+inline cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int /*device*/) {
+  *value = 9;
+  return cudaSuccess;
+}
+
 void __syncthreads(int line = __builtin_LINE());
 double __shfl_xor_sync(unsigned mask, double value, int distance, int line = __builtin_LINE());
 
@@ -63,6 +75,11 @@ Word __ldg(const Word* from) {
   Word word;
   emulator::copy_word(&word, from, sizeof(Word), from);
   return word;
+}
+
+template <class Word>
+Word __ldca(const Word* from) {
+  return __ldg(from);
 }
 
 template <class Word>

@@ -1,9 +1,0 @@
-#include "autocast/common.h"
-
-namespace precise {
-
-TORCH_LIBRARY_FRAGMENT(precise, m) {
-  register_without_autocast(m, "cast");
-}
-
-}  // namespace precise

@@ -1,0 +1,39 @@
+// How an op's args.h declares its kernels.
+#pragma once
+
+#include "kernel/cpu/runtime.h"
+
+// Declares `cpu::<instruction set>::name`, and `cpu::name()`, which returns the one in use.
+#ifdef __x86_64__
+#define PRECISE_DECLARE_CPU_KERNELS(Table, name)                                                 \
+  namespace baseline {                                                                           \
+  extern const Table name;                                                                       \
+  }                                                                                              \
+  namespace avx2 {                                                                               \
+  extern const Table name;                                                                       \
+  }                                                                                              \
+  namespace avx512 {                                                                             \
+  extern const Table name;                                                                       \
+  }                                                                                              \
+  inline const Table& name() {                                                                   \
+    const Isa isa = active_isa();                                                                \
+    return isa == Isa::kAvx512 ? avx512::name : isa == Isa::kAvx2 ? avx2::name : baseline::name; \
+  }
+#else
+#define PRECISE_DECLARE_CPU_KERNELS(Table, name) \
+  namespace baseline {                           \
+  extern const Table name;                       \
+  }                                              \
+  inline const Table& name() {                   \
+    return baseline::name;                       \
+  }
+#endif
+
+// The same, and `cuda::name`.
+#define PRECISE_DECLARE_KERNELS(Table, name) \
+  namespace cpu {                            \
+  PRECISE_DECLARE_CPU_KERNELS(Table, name)   \
+  }                                          \
+  namespace cuda {                           \
+  extern const Table name;                   \
+  }

@@ -1,0 +1,76 @@
+// How the CPU cuts a product into tiles. See Note [Tiles].
+#include <ATen/Context.h>
+
+#include "ops/linear/layout.h"
+
+namespace precise::cpu {
+namespace {
+
+// A block of this side is 1 MiB of float32. BLAS loses speed on smaller ones.
+constexpr int64_t kTileSide = 512;
+constexpr int64_t kMinTileSide = 128;
+// A thin product has longer blocks, up to this many elements in the two that grow.
+constexpr int64_t kThinElements = 1 << 17;
+// Multiply-adds that are worth a task, and the tasks that a product should make if it can.
+constexpr int64_t kMinTaskWork = 1 << 20;
+constexpr int64_t kWantedTasks = 4;
+constexpr int64_t kMaxSlots = 16;
+constexpr int64_t kMaxSlotElements = 1 << 19;  // of all slots together
+
+// The step that cuts `size` into about equal parts of at most `longest`. Few parts come in a power
+// of two, which the usual numbers of threads share evenly.
+int64_t even_step(int64_t size, int64_t longest) {
+  int64_t parts = std::max<int64_t>(ceil_div(size, longest), 1);
+  while (parts < 8 && (parts & (parts - 1)) != 0) {
+    ++parts;
+  }
+  return round_up(std::max<int64_t>(ceil_div(size, parts), 1), 16);
+}
+
+Tiling plan_tiles(const ProductSizes& sizes, bool /*is_narrow*/) {
+  const auto step = [](int64_t size, int64_t other, int64_t third) {
+    const int64_t across = std::min(other, kTileSide) + std::min(third, kTileSide);
+    return even_step(size, std::max(kTileSide, kThinElements / std::max<int64_t>(across, 1)));
+  };
+  const auto [rows, columns, depth] = sizes;
+  ProductSizes tile{
+      step(rows, columns, depth), step(columns, rows, depth), step(depth, rows, columns)};
+  const auto tiles = [&] {
+    return ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns);
+  };
+  const double work = static_cast<double>(rows) * columns * depth;
+  const auto is_worth = [&](int64_t tasks) { return work >= tasks * kMinTaskWork; };
+
+  int64_t slots = 1;
+  while (tiles() * slots < kMaxSlots && 2 * slots * tile.depth <= depth &&
+         is_worth(2 * tiles() * slots) && 2 * slots * rows * columns <= kMaxSlotElements) {
+    slots *= 2;
+  }
+  while (tiles() * slots < kWantedTasks && is_worth(2 * tiles() * slots)) {
+    int64_t& longer = tile.rows >= tile.columns ? tile.rows : tile.columns;
+    if (longer < 2 * kMinTileSide) {
+      break;
+    }
+    longer = round_up(longer / 2, 16);
+  }
+  return {tile, slots};
+}
+
+// Even a single task goes to a parallel region, outside which MKL would share it among threads in a
+// way that depends on their number.
+void share_tasks(int64_t count, c10::function_ref<void(int64_t, int64_t)> body) {
+  parallel_for(std::max<int64_t>(count, 2), 1, [&](int64_t begin, int64_t end) {
+    body(begin, std::min(end, count));
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(precise, CPU, m) {
+  // MKL runs serially inside torch's threads. Another BLAS may have a pool of its own.
+  register_linear(
+      m, {cast_kernels(), plan_tiles, /*multiplies_narrow=*/nullptr,
+          at::hasMKL() ? share_tasks : nullptr, &linear_kernels()});
+}
+
+}  // namespace precise::cpu

@@ -1,0 +1,40 @@
+// How a GPU cuts a product into tiles. See Note [Tiles].
+#include <ATen/Context.h>
+
+#include "kernel/cuda/runtime.h"
+#include "ops/linear/layout.h"
+
+namespace precise::cuda {
+namespace {
+
+// Blocks are large enough to fill the card and to hide their launches.
+Tiling plan_linear_tiles(const ProductSizes& sizes, bool is_narrow) {
+  constexpr int64_t kSide = 2048;
+  constexpr int64_t kBlockElements = 4 * kSide * kSide;
+  const auto side = [&](int64_t size) { return std::clamp<int64_t>(size, 1, kSide); };
+  if (is_narrow) {  // only the result may need a buffer
+    const int64_t columns =
+        std::clamp<int64_t>(sizes.columns, 1, kBlockElements / side(sizes.rows));
+    return {{kBlockElements / columns, columns, sizes.depth}};
+  }
+  // A long side goes to the rows, unless only the depth has one, as for the weight's gradient.
+  const int64_t columns = side(sizes.columns);
+  const int64_t depth = sizes.rows <= kSide && sizes.columns <= kSide
+                            ? kBlockElements / 4 / std::max(side(sizes.rows), columns)
+                            : side(sizes.depth);
+  return {{std::max(kSide, kBlockElements / std::max(columns, depth)), columns, depth}};
+}
+
+// On tensor cores. torch refuses float16 if it has been told to sum in float16.
+bool multiplies_narrow(ScalarType dtype) {
+  return dtype == at::kHalf ? !at::globalContext().allowFP16AccumulationCuBLAS()
+                            : major_compute_capability() >= 8;
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(precise, CUDA, m) {
+  register_linear(m, {cast_kernels, plan_linear_tiles, multiplies_narrow});
+}
+
+}  // namespace precise::cuda

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "ops/linear/tiles.h"
+
+namespace precise {
+
+void register_linear(torch::Library& library, const LinearKernels& kernels);
+
+}  // namespace precise

@@ -1,0 +1,36 @@
+// What the rms_norm kernels are given. Within a row, every operand has stride 1.
+#pragma once
+
+#include "kernel/rounding.h"
+#include "kernel/rows.h"
+#include "kernel/table.h"
+#include "ops/rms_norm/formula.h"
+
+namespace precise {
+
+struct RmsNormArgs {
+  enum Operand { kX, kGrad, kOperands };
+
+  Rows<kOperands> rows;  // not empty, in row-major order
+  int64_t features;      // positive
+  double eps;
+  bool in_float64;  // else the arithmetic is float32, and no operand is wider
+  AnyInput x;
+  AnyInput weight;  // null for ones
+  AnyOutput out;    // contiguous: y, or the gradient of x in x's dtype (null if unwanted)
+
+  // Backward only.
+  AnyInput grad;
+  AnyOutput grad_weight;  // null if unwanted
+  void* scratch;          // for `grad_weight`; aligned to 16 bytes
+};
+
+struct RmsNormKernels {
+  void (*forward)(const RmsNormArgs&);
+  void (*backward)(const RmsNormArgs&);
+  int64_t (*scratch_bytes)(const RmsNormArgs&);
+};
+
+PRECISE_DECLARE_KERNELS(RmsNormKernels, rms_norm_kernels)
+
+}  // namespace precise

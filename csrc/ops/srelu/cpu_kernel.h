@@ -1,0 +1,417 @@
+// The SReLU kernels. See Note [One source, many instruction sets] and
+// Note [Outer, channels, inner].
+#pragma once
+
+#include "kernel/cpu/loop.h"
+#include "kernel/cpu/sums.h"
+#include "ops/srelu/args.h"
+#include "ops/srelu/cpu_plan.h"
+
+namespace precise::cpu::PRECISE_ISA {
+
+// What is known of a call's arrays. Each promise saves instructions or traffic.
+enum class SreluArrays {
+  kAny,
+  kWhole,     // the gradient is not uniform, and the result is wanted
+  kUncached,  // that, and the result's whole blocks are UncachedBlocks
+};
+
+// The pass itself, over a run of consecutive elements.
+template <class T, SreluPass kPass, SreluArrays kArrays>
+class SreluStream {
+ public:
+  using Element = T;
+  using W = opmath_t<T>;
+  using V = Vector<W>;
+  static constexpr Order kOrder = kCheapestOrder<T>;
+  static constexpr bool kSums = kPass == SreluPass::kAllGrads;
+  static constexpr bool kPlain = kArrays != SreluArrays::kAny;
+  static constexpr bool kUncached = kArrays == SreluArrays::kUncached;
+
+  explicit SreluStream(const SreluArgs& args) : args_(args) {
+    if (args.uniform_grad) {
+      uniform_grad_.fill(*static_cast<const T*>(args.grad));
+    }
+  }
+
+  // Makes every NaN in the results one of Nans::kShort. They come from x, the gradient, an invalid
+  // operation or a parameter, and only a parameter can have more bits than T.
+  PRECISE_INLINE W parameter(int k, int64_t channel) const {
+    const W value = args_.parameter<W>(k, channel);
+    return value == value ? value : std::numeric_limits<W>::quiet_NaN();
+  }
+
+  // Returns the body of a loop over blocks from `begin` on. It, `parameters_at` and `accumulate`
+  // take an offset from there. Memory is prefetched `ahead` bytes in advance.
+  template <class ParametersAt, class Accumulate>
+  PRECISE_INLINE auto body(
+      int64_t begin, int64_t ahead, ParametersAt parameters_at, Accumulate accumulate) {
+    // A uniform gradient or an unwanted result is one block, on which a mask keeps the offset.
+    const bool has_grad = kPass != SreluPass::kValue && (kPlain || !args_.uniform_grad);
+    const bool has_out = kPlain || !kSums || args_.out;
+    const T* x = args_.x.as<T>() + begin;
+    const T* grad = has_grad ? static_cast<const T*>(args_.grad) + begin : uniform_grad_.data();
+    T* out = has_out ? static_cast<T*>(args_.out) + begin : discarded_.data();
+    const int64_t grad_mask = has_grad ? -1 : 0;
+    const int64_t out_mask = has_out ? -1 : 0;
+
+    return [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+      prefetch(x + i, ahead);
+      if constexpr (!kUncached) {
+        prefetch(out + (i & out_mask), ahead);
+      }
+      if constexpr (kPass != SreluPass::kValue) {
+        prefetch(grad + (i & grad_mask), ahead);
+      }
+      // Lanes past the end hold NaN, which falls in the middle piece and so adds to no sum.
+      const Block<W> in = access.template load<kOrder>(x + i, std::numeric_limits<W>::quiet_NaN());
+      Block<W> result;
+      if constexpr (kPass != SreluPass::kValue) {
+        result = access.template load<kOrder>(grad + (i & grad_mask));
+      }
+      for (int v = 0; v < kBlockVectors<W>; ++v) {
+        const PerParameter<V> parameters = parameters_at(i + v * kLanes<W>);
+        if constexpr (kPass == SreluPass::kValue) {
+          result[v] = srelu_value(in[v], parameters);
+        } else {
+          const V g = result[v];
+          result[v] = in_register(g * srelu_slope(in[v], parameters));
+          if constexpr (kSums) {
+            accumulate(i + v * kLanes<W>, g, in[v], parameters);
+          }
+        }
+      }
+      if constexpr (kUncached && std::is_same_v<decltype(access), WholeBlock>) {
+        UncachedBlock::store(out + i, result);
+      } else {
+        access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
+      }
+    };
+  }
+
+ private:
+  const SreluArgs& args_;
+  std::array<T, kBlockSize> uniform_grad_{};
+  std::array<T, kBlockSize> discarded_;
+};
+
+// The scratch array is [slots, channels, kSreluParameters].
+inline double* srelu_sums(const SreluArgs& args, int64_t slot, int64_t channel) {
+  return args.scratch + (slot * args.shape.channels + channel) * kSreluParameters;
+}
+
+template <class Stream>
+void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
+  using T = typename Stream::Element;
+  using W = typename Stream::W;
+  using V = typename Stream::V;
+  // See Note [Accuracy of the parameter gradients]. The tail and add_each_sum add two roundings
+  // each.
+  constexpr int64_t kRunSize = (kMaxNarrowTerms - 4) * kLanes<W>;
+
+  Stream stream(args);
+  std::array<PerParameter<W>, kMaxTileChannels> staged;
+  for (int64_t i = 0; i < task.channels.size(); ++i) {
+    for (int k = 0; k < kSreluParameters; ++k) {
+      staged[i][k] = stream.parameter(k, task.channels.begin + i);
+    }
+  }
+  const SreluShape shape = args.shape;
+  const int64_t size = task.inner.size();
+  const int64_t whole = size / kBlockSize * kBlockSize;
+  const auto tail = TailBlock<T, Stream::kOrder>(size - whole);
+
+  for (int64_t row = task.rows.begin; row < task.rows.end; ++row) {
+    for (int64_t channel = task.channels.begin; channel < task.channels.end; ++channel) {
+      PerParameter<V> parameters;
+      for (int k = 0; k < kSreluParameters; ++k) {
+        parameters[k] = splat(staged[channel - task.channels.begin][k]);
+      }
+      PerParameter<V> sums{};
+      const auto body = stream.body(
+          (row * shape.channels + channel) * shape.inner + task.inner.begin, kPrefetchBytes,
+          [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; },
+          [&](int64_t, V grad, V x, const auto& p)
+              PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
+      if (size < kBlockSize) {
+        body(0, PartialBlock{size});
+      } else if (size > whole) {
+        body(size - kBlockSize, tail);
+      }
+      int64_t i = 0;
+      do {
+        for (const int64_t end = Stream::kSums ? std::min(i + kRunSize, whole) : whole; i < end;
+             i += kBlockSize) {
+          body(i, WholeBlock{});
+        }
+        if constexpr (Stream::kSums) {
+          add_each_sum(sums, srelu_sums(args, task.slot, channel));
+          sums = {};
+        }
+      } while (i < whole);
+    }
+  }
+}
+
+// Runs one thread's tasks by columns. Consecutive tasks on one tile share its set-up.
+template <class Stream>
+class SreluColumns {
+  using T = typename Stream::Element;
+  using W = typename Stream::W;
+  using V = typename Stream::V;
+
+ public:
+  SreluColumns(const SreluArgs& args, const SreluPlan& plan)
+      : args_(args), stream_(args), row_size_(plan.channels.size * args.shape.inner) {}
+
+  void run(const SreluPlan::Task& task) {
+    if (task.channels.begin != tile_.begin) {
+      set_up(task.channels);
+    }
+    if constexpr (Stream::kSums) {
+      for (auto& totals : totals_) {
+        std::fill_n(totals.begin(), padded_width_, 0.0);
+      }
+      // See Note [Accuracy of the parameter gradients].
+      for (int64_t row = task.rows.begin; row < task.rows.end; row += kMaxNarrowTerms) {
+        run_rows({row, std::min(row + kMaxNarrowTerms, task.rows.end)});
+        move_sums_to_totals();
+      }
+      add_totals_to(task.slot);
+    } else {
+      run_rows(task.rows);
+    }
+  }
+
+ private:
+  // One value per parameter and column, each block in the stream's order. The padding keeps the
+  // arrays in different cache sets.
+  template <class U>
+  using Table = PerParameter<std::array<U, kMaxTileWidth + 64>>;
+
+  void set_up(Range tile) {
+    tile_ = tile;
+    width_ = tile.size() * args_.shape.inner;
+    padded_width_ = round_up(width_, kBlockSize);
+    for (int k = 0; k < kSreluParameters; ++k) {
+      W* values = parameters_[k].data();
+      for_each_channel([&](int64_t channel, int64_t column) {
+        // Whole vectors overshoot into columns that are written later, or into the padding.
+        const V value = splat(stream_.parameter(k, channel));
+        for (int64_t i = 0; i < args_.shape.inner; i += kLanes<W>) {
+          store_unaligned(values + column + i, value);
+        }
+      });
+      std::fill(values + width_, values + padded_width_, W{0});
+      if constexpr (Stream::kOrder == Order::kEvenOdd) {
+        for (int64_t i = 0; i < padded_width_; i += kBlockSize) {
+          store_block(values + i, to_even_odd(load_block(values + i)));
+        }
+      }
+      if constexpr (Stream::kSums) {
+        std::fill_n(sums_[k].begin(), padded_width_, W{0});
+      }
+    }
+  }
+
+  void run_rows(Range rows) {
+    // A tile that is narrower than its rows goes on in the next row. The tables leave less of L1
+    // for prefetched data than by planes.
+    const int64_t ahead = width_ < row_size_ ? row_size_ * sizeof(T) : kPrefetchBytes / 2;
+    const int64_t size = args_.shape.size();
+    for (int64_t row = rows.begin; row < rows.end; ++row) {
+      const int64_t begin = row * row_size_ + tile_.begin * args_.shape.inner;
+      const auto body = stream_.body(
+          begin, ahead,
+          [&](int64_t column) PRECISE_INLINE_LAMBDA {
+            PerParameter<V> values;
+            for (int k = 0; k < kSreluParameters; ++k) {
+              values[k] = in_register(load_unaligned<V>(&parameters_[k][column]));
+            }
+            return values;
+          },
+          [&](int64_t column, V grad, V x, const auto& parameters) PRECISE_INLINE_LAMBDA {
+            const PerParameter<V> terms = srelu_terms(grad, x, parameters);
+            for (int k = 0; k < kSreluParameters; ++k) {
+              W* sum = &sums_[k][column];
+              store_unaligned(sum, load_unaligned<V>(sum) + terms[k]);
+            }
+          });
+      for_each_block(std::min(width_, size - begin), body);
+    }
+  }
+
+  void move_sums_to_totals() {
+    for (int k = 0; k < kSreluParameters; ++k) {
+      for (int64_t i = 0, width = padded_width_; i < width; i += kBlockSize) {
+        const Block<double> sums = convert_block<double>(load_block(&sums_[k][i]));
+        Block<double> totals = load_block(&totals_[k][i]);
+        for (int v = 0; v < kBlockVectors<double>; ++v) {
+          totals[v] += sums[v];
+        }
+        store_block(&totals_[k][i], totals);
+        store_block(&sums_[k][i], Block<W>{});
+      }
+    }
+  }
+
+  void add_totals_to(int64_t slot) {
+    if constexpr (Stream::kOrder == Order::kEvenOdd) {
+      for (auto& totals : totals_) {
+        for (int64_t i = 0; i < padded_width_; i += kBlockSize) {
+          store_block(&totals[i], to_natural(load_block(&totals[i])));
+        }
+      }
+    }
+    for_each_channel([&](int64_t channel, int64_t first) {
+      PerParameter<double> sums{};
+      for (int64_t column = first; column < first + args_.shape.inner; ++column) {
+        for (int k = 0; k < kSreluParameters; ++k) {
+          sums[k] += totals_[k][column];
+        }
+      }
+      for (int k = 0; k < kSreluParameters; ++k) {
+        srelu_sums(args_, slot, channel)[k] += sums[k];
+      }
+    });
+  }
+
+  // Calls `f(channel, its first column)` across the tile.
+  template <class F>
+  PRECISE_INLINE void for_each_channel(const F& f) const {
+    int64_t channel = tile_.begin;
+    for (int64_t i = 0; i < tile_.size(); ++i) {
+      f(channel, i * args_.shape.inner);
+      channel = channel + 1 == args_.shape.channels ? 0 : channel + 1;
+    }
+  }
+
+  const SreluArgs& args_;
+  Stream stream_;
+  const int64_t row_size_;
+  Range tile_{-1, -1};
+  int64_t width_ = 0;
+  int64_t padded_width_ = 0;
+  alignas(64) Table<W> parameters_;
+  alignas(64) Table<W> sums_;
+  alignas(64) Table<double> totals_;
+};
+
+template <class Stream>
+void run_srelu_tasks(const SreluArgs& args, const SreluPlan& plan) {
+  parallel_for(plan.tasks(), 1, [&](int64_t begin, int64_t end) {
+    if (plan.by_columns) {
+      const auto columns = std::make_unique<SreluColumns<Stream>>(args, plan);
+      for (int64_t task = begin; task < end; ++task) {
+        columns->run(plan[task]);
+      }
+    } else {
+      for (int64_t task = begin; task < end; ++task) {
+        run_srelu_planes<Stream>(args, plan[task]);
+      }
+    }
+    if constexpr (Stream::kUncached) {
+      UncachedBlock::finish();
+    }
+  });
+}
+
+template <SreluPass kPass>
+void run_srelu_pass(const SreluArgs& args, const SreluPlan& plan) {
+  visit(args.x.dtype, [&](auto type) {
+    using T = decltype(type);
+    if (args.uniform_grad || !args.out) {
+      if constexpr (kPass != SreluPass::kValue) {
+        run_srelu_tasks<SreluStream<T, kPass, SreluArrays::kAny>>(args, plan);
+      }
+      return;
+    }
+    // In 16 bits, arithmetic is the limit, and storing past the cache gains nothing.
+    if constexpr (sizeof(T) > 2) {
+      if (is_better_stored_past_cache(args.out, args.shape.size() * sizeof(T)) &&
+          plan.keeps_blocks_aligned() &&
+          reinterpret_cast<uintptr_t>(args.out) % sizeof(Floats) == 0) {
+        run_srelu_tasks<SreluStream<T, kPass, SreluArrays::kUncached>>(args, plan);
+        return;
+      }
+    }
+    run_srelu_tasks<SreluStream<T, kPass, SreluArrays::kWhole>>(args, plan);
+  });
+}
+
+inline void srelu_sample_forward(const SreluArgs& args) {
+  run_srelu_pass<SreluPass::kValue>(args, plan_srelu(args, /*with_sums=*/false));
+}
+
+inline int64_t srelu_sample_scratch_size(const SreluArgs& args) {
+  return plan_srelu(args, /*with_sums=*/true).slots() * args.shape.channels * kSreluParameters;
+}
+
+inline void srelu_sample_backward(const SreluArgs& args) {
+  const SreluPlan plan = plan_srelu(args, /*with_sums=*/args.scratch != nullptr);
+  if (!args.scratch) {
+    run_srelu_pass<SreluPass::kInputGrad>(args, plan);
+    return;
+  }
+  const int64_t slot_size = args.shape.channels * kSreluParameters;
+  std::fill_n(args.scratch, plan.slots() * slot_size, 0.0);
+  run_srelu_pass<SreluPass::kAllGrads>(args, plan);
+
+  parallel_for(slot_size, ceil_div(kGrainSize, plan.slots()), [&](int64_t begin, int64_t end) {
+    add_slots(args.scratch, plan.slots(), slot_size, begin, end);
+    for (int64_t i = begin; i < end; ++i) {
+      const int k = i % kSreluParameters;
+      if (args.parameter_grads[k].data) {
+        args.store_parameter_grad(k, i / kSreluParameters, args.scratch[i]);
+      }
+    }
+  });
+}
+
+inline SreluArgs srelu_sample(const SreluArgs& args, int64_t sample) {
+  const int64_t offset = sample * args.shape.size();
+  const int64_t first_channel = sample * args.shape.channels;
+  SreluArgs one = args;
+  one.samples = 1;
+  one.x = args.x + offset;
+  if (args.out) {
+    one.out = (AnyOutput{args.out, args.x.dtype} + offset).data;
+  }
+  if (args.grad && !args.uniform_grad) {
+    one.grad = (AnyInput{args.grad, args.x.dtype} + offset).data;
+  }
+  if (args.scratch) {
+    one.scratch += sample * srelu_sample_scratch_size(args);
+  }
+  for (int k = 0; k < kSreluParameters; ++k) {
+    if (auto& p = one.parameters[k]; p.per_channel) {
+      p.values = p.values + first_channel;
+    }
+    if (auto& grad = one.parameter_grads[k]; grad.data) {
+      grad = grad + first_channel;
+    }
+  }
+  return one;
+}
+
+// The threads take whole samples if there are many, and else share each one.
+template <void (*kRun)(const SreluArgs&)>
+void for_each_srelu_sample(const SreluArgs& args) {
+  const bool are_many = args.samples >= 4 * thread_count();
+  const int64_t grain = are_many ? ceil_div(kGrainSize, args.shape.size()) : args.samples;
+  parallel_for(args.samples, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t sample = begin; sample < end; ++sample) {
+      kRun(srelu_sample(args, sample));
+    }
+  });
+}
+
+inline int64_t srelu_scratch_size(const SreluArgs& args) {
+  return args.samples * srelu_sample_scratch_size(args);
+}
+
+const SreluKernels srelu_kernels{
+    for_each_srelu_sample<srelu_sample_forward>, for_each_srelu_sample<srelu_sample_backward>,
+    srelu_scratch_size};
+
+}  // namespace precise::cpu::PRECISE_ISA
