@@ -115,16 +115,25 @@ def test_an_infinite_tangent_stays_in_its_piece():
     assert tangent.tolist() == [0, 0, torch.inf]
 
 
-def test_vmap_corner_cases():
+def test_vmap_of_an_empty_batch():
     weights = torch.ones(0, 2, 3)
     assert torch.vmap(precise.linear, (None, 0))(torch.ones(3), weights).shape == (0, 2)
-    with pytest.raises(RuntimeError, match="x must have shape"):
-        torch.vmap(precise.rotary, (0, None, None))(torch.ones(4), torch.ones(1), torch.ones(1))
 
 
-def test_vmap_does_not_broadcast_a_parameter_against_the_batch():
-    with pytest.raises(RuntimeError, match="does not broadcast"):
-        torch.vmap(precise.srelu, (0, None))(torch.ones(2, 3), torch.ones(2, 3))
+@pytest.mark.parametrize(
+    ("function", "dims", "shapes", "message"),
+    [
+        (precise.rotary, (0, None, None), [(4,), (1,), (1,)], r"x must have shape"),
+        (precise.rotary, (0, None, None), [(3, 4), (), ()], r"cos must have shape .* got \(\)"),
+        (precise.rotary, (None, 0, 0), [(4,), (2,), (2,)], r"cos must have shape .* got \(\)"),
+        (precise.rotary, (0, None, None), [(3, 4), (1, 1), (1, 1)], r"cos has shape \(1, 1\)"),
+        (precise.srelu, (0, None), [(2, 3), (2, 3)], r"does not broadcast to x's shape \(3,\)"),
+        (precise.linear, (0, None), [(3,), (2, 3)], r"x must have shape .* got \(\)"),
+    ],
+)
+def test_vmap_refuses_what_one_sample_would(function, dims, shapes, message):
+    with pytest.raises(RuntimeError, match=f"precise::{function.__name__}: .*{message}"):
+        torch.vmap(function, dims)(*map(torch.ones, shapes))
 
 
 @each_sample

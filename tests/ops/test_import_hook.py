@@ -22,7 +22,7 @@ def source(tmp_path, monkeypatch):
 
 def watch():
     seen = []
-    when_imported(NAME, lambda: seen.append(sys.modules[NAME].value))
+    when_imported(NAME, lambda: seen.append(sys.modules[NAME].value), "cannot watch")
     return seen
 
 

@@ -249,6 +249,19 @@ def test_bad_parameters(device, parameters, message):
         precise.srelu(torch.ones(2, 3, 4, 5, device=device), **parameters)
 
 
+@pytest.mark.parametrize("number", [1e39, -1e39, 10**400])
+def test_a_number_beyond_the_arithmetic_is_refused_by_name(device, number):
+    x = torch.ones(3, dtype=torch.bfloat16, device=device)
+    with pytest.raises(RuntimeError, match=r"srelu: threshold_r must fit torch.float32.*math.inf"):
+        precise.srelu(x, 0, number)
+
+
+def test_large_numbers_that_fit(device):
+    x = torch.tensor([-1e38, 1e38], device=device)
+    assert_same_bits(precise.srelu(x, -INF, INF), x)
+    assert_same_bits(precise.srelu(x.double(), -1e39, 10**39), x.double())
+
+
 def test_other_bad_arguments(device):
     x = torch.ones(3, device=device)
     with pytest.raises(RuntimeError, match=r"srelu: x must be float16, .*torch.int32"):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import _dtensor
+from . import _batching, _dtensor, _inductor, _jagged
 from ._op import Op
 
 __all__ = ["OPS", "Op", "decompositions", "register_rules"]
@@ -25,11 +25,12 @@ OPS: dict[str, Op] = {
 
 
 def register_rules() -> None:
-    """Gives the ops their rules for vmap and DTensor. Call it once, when they have been defined."""
+    """Teaches torch's subsystems the ops. Call it once, when they have been defined."""
     ops = [op for op in OPS.values() if hasattr(torch.ops.precise, op.name)]
-    for op in ops:
-        torch.library.register_vmap(op.overload, op.batching)
+    _batching.register(ops)
     _dtensor.register(ops)
+    _jagged.register(ops)
+    _inductor.register(ops)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -1,12 +1,35 @@
 """Parts of the rules for `torch.vmap`. The ops broadcast, so most need one call for a batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._op import Op
+
 Dims = Sequence[Any]  # for each argument its batch dimension or None; for a list, a list of them
+
+
+def register(ops: Iterable[Op]) -> None:
+    for op in ops:
+        torch.library.register_vmap(op.overload, partial(_checked_rule, op))
+
+
+def _checked_rule(op: Op, info: Any, dims: Dims, *args: Any, **kwargs: Any) -> Any:
+    # With its batch dimension, a tensor of a wrong shape could pass for a right one.
+    op.check(*_sample(args, dims, 0, info.batch_size), **kwargs)
+    return op.batching(info, dims, *args, **kwargs)
+
+
+def _sample(argument: Any, dim: Any, i: int, size: int) -> Any:
+    """Sample `i` of a tensor, or of each in a list. An empty batch has one sample, of zeros."""
+    if isinstance(dim, list | tuple):
+        return [_sample(item, d, i, size) for item, d in zip(argument, dim, strict=True)]
+    if dim is None:
+        return argument
+    return argument.select(dim, i) if size else argument.sum(dim, dtype=argument.dtype)
 
 
 def batched(tensor: Tensor, dim: int | None, size: int) -> Tensor:
@@ -19,7 +42,7 @@ def _aligned(operand: Tensor, x: Tensor) -> Tensor:
     size, *shape = operand.shape
     if all(length == 1 for length in shape):  # one element fits any rank
         shape = []
-    return operand.reshape(size, *[1] * (x.dim() - 1 - len(shape)), *shape)
+    return operand.reshape(size, *[1] * (x.dim() - 1 - len(shape)), *shape).to(x.device)
 
 
 def aligned(
@@ -36,7 +59,7 @@ def aligned(
 def grads(results: Sequence[Any], inputs: Sequence[Any], dims: Dims, size: int) -> Any:
     """Gives each gradient its input's shape, behind the batch dimension."""
     shaped = tuple(
-        None if grad is None else grad.reshape(batched(tensor, dim, size).shape)
+        None if grad is None else grad.reshape(batched(tensor, dim, size).shape).to(tensor.device)
         for grad, tensor, dim in zip(results, inputs, dims, strict=True)
     )
     return shaped, tuple(None if grad is None else 0 for grad in results)
@@ -44,16 +67,8 @@ def grads(results: Sequence[Any], inputs: Sequence[Any], dims: Dims, size: int) 
 
 def sample_by_sample(op: Callable[..., Any], size: int, dims: Dims, *args: Any) -> Any:
     """Calls `op` on views of each sample, so it also serves an op that works in place."""
-
-    def sample(argument: Any, dim: Any, i: int) -> Any:
-        if isinstance(dim, list | tuple):
-            return [sample(item, d, i) for item, d in zip(argument, dim, strict=True)]
-        if dim is None:
-            return argument
-        # An empty batch still takes one call, on zeros, to find the results' shapes.
-        return argument.select(dim, i) if size else argument.sum(dim, dtype=argument.dtype)
-
-    results = [op(*map(sample, args, dims, [i] * len(args))) for i in range(max(size, 1))]
+    # An empty batch still takes one call, to find the results' shapes.
+    results = [op(*_sample(args, dims, i, size)) for i in range(max(size, 1))]
     if results[0] is None:
         return None, None
     if isinstance(results[0], Tensor):

@@ -5,36 +5,22 @@ and its cache ignores `output_mask` and which parameters are None. The private A
 therefore used here, and only here.
 """
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any
-
-import torch
 
 from ._import_hook import when_imported
 from ._op import Op
 from ._sharding import PARTIAL, Place
 
 
-def register(ops: Iterable[Op]) -> None:
+def register(ops: Collection[Op]) -> None:
     """Registers the rules once DTensor is imported, which takes too long to do for everyone."""
-    when_imported("torch.distributed.tensor", partial(_register_or_warn, ops))
+    failure = "precise's ops cannot take DTensors"
+    when_imported("torch.distributed.tensor", partial(_register, ops), failure)
 
 
-def _register_or_warn(ops: Iterable[Op]) -> None:
-    try:
-        _register(ops)
-    except (ImportError, AttributeError, TypeError) as error:
-        # This runs inside torch's own import, which must not fail on our account.
-        warnings.warn(
-            f"precise's ops cannot take DTensors on torch {torch.__version__}: {error}",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-
-
-def _register(ops: Iterable[Op]) -> None:
+def _register(ops: Collection[Op]) -> None:
     from torch.distributed.tensor import DTensor
     from torch.distributed.tensor._op_schema import OpSpec, OpStrategy, RuntimeSchemaInfo
 

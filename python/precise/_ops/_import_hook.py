@@ -1,19 +1,34 @@
 """Running a function once a module has been imported, without importing it."""
 
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import torch
 
-def when_imported(name: str, callback: Callable[[], None]) -> None:
-    """Calls `callback` now if the module `name` is loaded, or else as soon as it is."""
+
+def when_imported(name: str, callback: Callable[[], None], failure: str) -> None:
+    """Calls `callback` now if the module `name` is loaded, or else as soon as it is.
+
+    If the callback finds that torch's private API has changed, `failure` is given as a warning. It
+    runs inside torch's own import, which must not fail on our account.
+    """
+
+    def call_or_warn() -> None:
+        try:
+            callback()
+        except (ImportError, AttributeError, TypeError) as error:
+            message = f"{failure} on torch {torch.__version__}: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+
     if sys.modules.get(name) is not None:
-        callback()
+        call_or_warn()
     else:
-        sys.meta_path.insert(0, _Finder(name, callback))
+        sys.meta_path.insert(0, _Finder(name, call_or_warn))
 
 
 class _Finder:

@@ -23,10 +23,13 @@ class Op:
             the op's dtypes and layouts. Exporters and machines without a compiler run it.
         check: Takes the same arguments, and raises the errors that the binary would. Machines
             without a compiler run it before the decomposition.
-        batching: The rule for `torch.vmap`, as `torch.library.register_vmap` takes it.
-        sharding: The rule for DTensor. See Note [Sharding rules].
+        batching: The rule for `torch.vmap`, as `torch.library.register_vmap` takes it. Its
+            arguments have passed `check`.
+        sharding: The rule for DTensor and jagged tensors. See Note [Sharding rules].
         function: The typed and documented way to call it. A backward op has none.
         reference: `function` in plain PyTorch, written to be read. A backward op has none.
+        fused: The formula for Inductor to fuse with pointwise work next to the op, if that beats
+            the kernel. It returns NotImplemented for arguments where it does not.
         narrowed: The arguments that autocast casts to its dtype. The others keep theirs.
         random: Whether results carry noise, so that a second run in other dtypes is no check.
     """
@@ -38,6 +41,7 @@ class Op:
     sharding: Callable[..., Placed]
     function: Callable[..., Any] | None = None
     reference: Callable[..., Any] | None = None
+    fused: Callable[..., Any] | None = None
     narrowed: tuple[str, ...] = ()
     random: bool = False
 

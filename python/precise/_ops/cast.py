@@ -56,10 +56,16 @@ def decomposition(x: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(in_range, rounded, x).to(dtype)
 
 
+def _fused(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """The formula for float64 to 16 bits is slow, and goes wrong if a compiler contracts it."""
+    is_plain = x.dtype != torch.float64 or dtype.itemsize > 2
+    return x.to(dtype, copy=True) if is_plain else NotImplemented
+
+
 def sum_like(terms: Tensor, like: Tensor) -> Tensor:
     """Sums the gradient of an operand that was broadcast, and rounds it once."""
     total = terms.sum().view(like.shape) if like.numel() == 1 else terms.sum_to_size(like.shape)
-    return decomposition(total, like.dtype)
+    return decomposition(total, like.dtype).to(like.device)
 
 
 def _check(x: Tensor, dtype: torch.dtype) -> None:
@@ -83,5 +89,6 @@ OPS = [
         check=_check,
         batching=_batch,
         sharding=_shard,
+        fused=_fused,
     ),
 ]

@@ -1,6 +1,7 @@
 """A matrix product whose operands and result each have their own dtype."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -107,11 +108,10 @@ def _check_backward(grad_output: Tensor, x: Tensor | None, *arguments: Any) -> N
 
 
 def _batch(info: Any, dims: Dims, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    if dims[0] is not None and x.dim() > 1 and all(dim is None for dim in dims[1:]):
-        return torch.ops.precise.linear(x.movedim(dims[0], 0), *args, **kwargs), 0
-    return _batching.sample_by_sample(
-        lambda *a: torch.ops.precise.linear(*a, **kwargs), info.batch_size, dims, x, *args
-    )
+    op = partial(torch.ops.precise.linear, **kwargs)
+    if all(dim is None for dim in dims[1:]):
+        return op(x.movedim(dims[0], 0), *args), 0
+    return _batching.sample_by_sample(op, info.batch_size, dims, x, *args)
 
 
 def _batch_backward(info: Any, dims: Dims, grad: Tensor, x: Tensor | None, *args: Any) -> Any:

@@ -142,11 +142,8 @@ def _check_backward(grad_output: Tensor, x: Tensor | None, *arguments: Any) -> N
 
 def _batch(info: Any, dims: Dims, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     x = _batching.batched(x, dims[0], info.batch_size)
-    if x.dim() == 1:
-        raise RuntimeError("precise::rotary: x must have shape (..., features), but got ()")
-    return torch.ops.precise.rotary(
-        x, *_batching.aligned(args[:2], dims[1:3], x), *args[2:], **kwargs
-    ), 0
+    tables = _batching.aligned(args[:2], dims[1:3], x)
+    return torch.ops.precise.rotary(x, *tables, *args[2:], **kwargs), 0
 
 
 def _batch_backward(info: Any, dims: Dims, grad: Tensor, x: Tensor | None, *args: Any) -> Any:

@@ -1,6 +1,9 @@
 """The S-shaped rectified linear unit."""
 
+import math
 import numbers
+from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -40,19 +43,34 @@ def srelu(
     """
     return torch.ops.precise.srelu(
         x,
-        _as_tensor(threshold_l, x),
-        _as_tensor(threshold_r, x),
-        _as_tensor(alpha_l, x),
-        _as_tensor(alpha_r, x),
+        _as_tensor("threshold_l", threshold_l, x),
+        _as_tensor("threshold_r", threshold_r, x),
+        _as_tensor("alpha_l", alpha_l, x),
+        _as_tensor("alpha_r", alpha_r, x),
     )
 
 
-def _as_tensor(parameter: Tensor | float | None, x: Tensor) -> Tensor | None:
-    if isinstance(parameter, numbers.Real) and isinstance(x, Tensor):
-        # Filled on the device: a copy from the host would synchronise, and break graph capture.
-        dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-        return torch.full((), parameter, dtype=dtype, device=x.device)
-    return parameter
+def _as_tensor(name: str, parameter: Tensor | float | None, x: Tensor) -> Tensor | None:
+    if not isinstance(parameter, numbers.Real) or not isinstance(x, Tensor):
+        return parameter  # type: ignore[return-value]  # the op reports a wrong type
+    dtype = arithmetic_dtype(x.dtype)
+    size = abs(parameter if isinstance(parameter, int) else float(parameter))
+    if torch.finfo(dtype).max < size < math.inf:
+        raise RuntimeError(
+            f"precise::srelu: {name} must fit {dtype}, the arithmetic for an x of {x.dtype}, but "
+            f"got {parameter}. For a threshold that is never reached, use math.inf or -math.inf."
+        )
+    # Filled on the device: a copy from the host would synchronise, and break graph capture.
+    return torch.full((), float(parameter), dtype=dtype, device=x.device)
+
+
+def _widened(wide: Tensor, parameters: Sequence[Tensor | float | None]) -> Iterator[Tensor]:
+    """All four parameters, in the arithmetic's dtype and with shapes that broadcast to `wide`."""
+    for parameter, default in zip_longest(parameters, (-0.8, 0.8, 0.1, 0.1)):
+        if isinstance(parameter, Tensor):
+            yield (parameter.reshape(()) if parameter.numel() == 1 else parameter).to(wide.dtype)
+        else:
+            yield wide.new_full((), default if parameter is None else parameter)
 
 
 def reference(
@@ -64,14 +82,7 @@ def reference(
 ) -> Tensor:
     """See :func:`precise.srelu`."""
     wide = x.to(arithmetic_dtype(x.dtype))
-
-    def widen(parameter: Tensor | float | None, default: float) -> Tensor:
-        if not isinstance(parameter, Tensor):
-            return wide.new_full((), default if parameter is None else parameter)
-        return (parameter.reshape(()) if parameter.numel() == 1 else parameter).to(wide.dtype)
-
-    t_l, t_r = widen(threshold_l, -0.8), widen(threshold_r, 0.8)
-    a_l, a_r = widen(alpha_l, 0.1), widen(alpha_r, 0.1)
+    t_l, t_r, a_l, a_r = _widened(wide, [threshold_l, threshold_r, alpha_l, alpha_r])
     right, left = wide >= t_r, wide <= t_l
     # Parameters are selected before any arithmetic, so an infinite x reaches only its own.
     unused = wide.new_ones(())  # torch 2.11 cannot export a `where` of a number to ONNX
@@ -84,14 +95,18 @@ def decomposition(x: Tensor, *parameters: Tensor | None) -> Tensor:
     return laid_out_like(reference(x, *parameters), x)
 
 
+def _fused(x: Tensor, *parameters: Tensor | None) -> Tensor:
+    """The same values with fewer selections, since this is never differentiated."""
+    wide = x.to(arithmetic_dtype(x.dtype))
+    t_l, t_r, a_l, a_r = _widened(wide, parameters)
+    inner = torch.where(wide <= t_l, t_l + a_l * (wide - t_l), wide)
+    return laid_out_like(torch.where(wide >= t_r, t_r + a_r * (wide - t_r), inner).to(x.dtype), x)
+
+
 def _backward_decomposition(grad_output: Tensor, x: Tensor, *arguments: Any) -> Grads:
     *parameters, mask = arguments
     grad, wide = (tensor.to(arithmetic_dtype(x.dtype)) for tensor in (grad_output, x))
-    t_l, t_r, a_l, a_r = (
-        wide.new_full((), default) if p is None else p.squeeze() if p.numel() == 1 else p
-        for p, default in zip(parameters, (-0.8, 0.8, 0.1, 0.1), strict=True)
-    )
-    t_l, t_r, a_l, a_r = (p.to(wide.dtype) for p in (t_l, t_r, a_l, a_r))
+    t_l, t_r, a_l, a_r = _widened(wide, parameters)
     right = wide >= t_r
     left = (wide <= t_l) & ~right
     grad_x = torch.where(right, grad * a_r, torch.where(left, grad * a_l, grad)).to(x.dtype)
@@ -169,6 +184,7 @@ OPS = [
         check=_check,
         batching=_batch,
         sharding=_shard,
+        fused=_fused,
         narrowed=("x",),
     ),
     Op(
