@@ -5,7 +5,7 @@ from ._high_precision import high_precision
 from ._ops import decompositions
 from .amp import autocast, autocast_function
 from .audit import audit
-from .functional import cast, linear, rotary, srelu
+from .functional import cast, linear, rms_norm, rotary, srelu
 from .pinning import check_pins, pin, pinned, unpin, widen
 
 __version__ = "0.2.0"
@@ -23,6 +23,7 @@ __all__ = [
     "pin",
     "pinned",
     "reference",
+    "rms_norm",
     "rotary",
     "srelu",
     "testing",

@@ -3,9 +3,10 @@
 from ._ops._op import publish
 from ._ops.cast import cast
 from ._ops.linear import linear
+from ._ops.rms_norm import rms_norm
 from ._ops.rotary import rotary
 from ._ops.srelu import srelu
 
-__all__ = ["cast", "linear", "rotary", "srelu"]
+__all__ = ["cast", "linear", "rms_norm", "rotary", "srelu"]
 
 publish(globals())

@@ -3,9 +3,10 @@
 from ._ops._op import publish
 from ._ops.cast import reference as cast
 from ._ops.linear import reference as linear
+from ._ops.rms_norm import reference as rms_norm
 from ._ops.rotary import reference as rotary
 from ._ops.srelu import reference as srelu
 
-__all__ = ["cast", "linear", "rotary", "srelu"]
+__all__ = ["cast", "linear", "rms_norm", "rotary", "srelu"]
 
 publish(globals())

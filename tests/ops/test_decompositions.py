@@ -99,7 +99,9 @@ def test_values_and_gradients(sample, x_dtype, only_x):
 
     graph = make_fx(run, precise.decompositions())(*tensors)
     assert namespaces(graph) == {"aten"}
-    torch.testing.assert_close(graph(*tensors), run(*tensors), rtol=0, atol=0)
+    # A root is not exact. Each side rounds about ten times in float64, on terms below 16.
+    atol = 20 * 16 * oracle.unit_roundoff(F64) if sample.name == "rms_norm" else 0
+    torch.testing.assert_close(graph(*tensors), run(*tensors), rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16])

@@ -138,3 +138,37 @@ def check_product(actual, a, b, wide, addend=0.0):
     # One rounding per term, there and here.
     bound = 2 * (a.shape[-1] + 2) * unit_roundoff(wide)
     assert_rounded(actual, a @ b + addend, bound * (abs(a) @ abs(b) + abs(addend)))
+
+
+def check_rms_norm(x, weight, eps, grad, y, grad_x=None, grad_weight=None):
+    """Checks a result, and those of the two gradients that are not None."""
+    operands = [x, grad] if weight is None else [x, grad, weight]
+    u = unit_roundoff(arithmetic_dtype(*(t.dtype for t in operands)))
+    eps = torch.finfo(arithmetic_dtype(x.dtype)).eps if eps is None else eps
+    # In extended precision where there is any. Elsewhere the oracle's own roundings count too.
+    u *= 1 + np.finfo(np.longdouble).eps / (2 * u)
+    given, size = x, max(x.shape[-1], 1)
+    x, g, w = (np.longdouble(1 if t is None else exact(t)) for t in (x, grad, weight))
+
+    def mean(terms):
+        return terms.sum(-1, keepdims=True) / size
+
+    def roundings_in_a_sum(count):
+        return min(count, 128) + 2  # Longer sums are cut into runs, which are added in float64.
+
+    def check(actual, value, roundings, scale):
+        assert_rounded(actual, np.float64(value), np.float64((roundings + 1) * u * scale))
+
+    r = 1 / np.sqrt(mean(x * x) + eps)
+    h = x * r
+    in_r = roundings_in_a_sum(size) / 2 + 3  # The root halves the error of the sum.
+    check(y, h * w, in_r + 2, abs(h * w))
+    if grad_x is not None:
+        assert grad_x.dtype == given.dtype
+        roundings = 3 * in_r + roundings_in_a_sum(size) + 6  # The second term has r three times.
+        scale = r * (abs(g * w) + abs(h) * mean(abs(g * w * h)))
+        check(grad_x, r * (g * w - h * mean(g * w * h)), roundings, scale)
+    if grad_weight is not None:
+        assert grad_weight.dtype == weight.dtype
+        total, scale = (sum_to(terms, weight.shape) for terms in (g * h, abs(g * h)))
+        check(grad_weight, total, in_r + 2 + roundings_in_a_sum(x.size / size), scale)

@@ -42,6 +42,8 @@ SAMPLES = {
     "rotary_partial": Sample("rotary", ((2, 3, 5), (2,), (3, 2)), {"interleaved": True}),
     "linear": Sample("linear", ((2, 2, 3), (4, 3), (4,))),
     "linear_no_bias": Sample("linear", ((2, 3), (2, 3))),
+    "rms_norm": Sample("rms_norm", ((2, 2, 3), (3,)), {"eps": 0.125}),
+    "rms_norm_no_weight": Sample("rms_norm", ((2, 4),)),
     "cast": Sample("cast", ((2, 3),), {"dtype": torch.float64}),
 }
 

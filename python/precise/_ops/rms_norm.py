@@ -1,0 +1,166 @@
+"""Root mean square normalisation, with a dtype each for the input, the weight and the result."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _batching, _sharding, cast
+from ._batching import Dims
+from ._check import Checker
+from ._formulas import arithmetic_dtype
+from ._op import Grads, Op
+from ._sharding import Placed, Shape
+
+
+def rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """``x / sqrt(mean(x ** 2) + eps) * weight`` over the last dimension.
+
+    Arithmetic is float64 if ``x``, ``weight`` or the result is, else float32, and is rounded once.
+    Autocast narrows nothing. The result is contiguous.
+
+    Args:
+        x: Shape ``(..., size)``.
+        weight: Shape ``(size,)``, of any floating dtype.
+        eps: If omitted, the epsilon of float32, or of float64 for a float64 ``x``, as in
+            :func:`torch.nn.functional.rms_norm`.
+        out_dtype: The result's dtype; ``x``'s if omitted.
+    """
+    return torch.ops.precise.rms_norm(x, weight, eps, out_dtype=out_dtype)
+
+
+def _scale(wide: Tensor, x_dtype: torch.dtype, eps: float | None) -> Tensor:
+    if eps is None:
+        eps = torch.finfo(arithmetic_dtype(x_dtype)).eps
+    return 1 / torch.sqrt((wide * wide).mean(-1, keepdim=True) + eps)
+
+
+def _dtype(x: Tensor, weight: Tensor | None, out_dtype: torch.dtype) -> torch.dtype:
+    return arithmetic_dtype(x.dtype, (x if weight is None else weight).dtype, out_dtype)
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """See :func:`precise.rms_norm`."""
+    out_dtype = out_dtype or x.dtype
+    wide = cast.reference(x, _dtype(x, weight, out_dtype))
+    y = wide * _scale(wide, x.dtype, eps)
+    return cast.reference(y if weight is None else y * weight.to(wide.dtype), out_dtype)
+
+
+def decomposition(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    out_dtype = out_dtype or x.dtype
+    y = reference(x.contiguous(), weight, eps, out_dtype=_dtype(x, weight, out_dtype))
+    return cast.decomposition(y, out_dtype)
+
+
+def _backward_decomposition(
+    grad_output: Tensor, x: Tensor, weight: Tensor | None, eps: float | None, mask: Sequence[bool]
+) -> Grads:
+    dtype = _dtype(x, weight, grad_output.dtype)
+    grad, wide = (tensor.contiguous().to(dtype) for tensor in (grad_output, x))
+    scale = _scale(wide, x.dtype, eps)
+    normalized = wide * scale
+    grad_x = grad_weight = None
+    if mask[0]:
+        weighted = grad if weight is None else grad * weight.to(dtype)
+        along = (weighted * normalized).mean(-1, keepdim=True)
+        grad_x = cast.decomposition((weighted - normalized * along) * scale, x.dtype)
+    if mask[1] and weight is not None:
+        grad_weight = cast.sum_like(grad * normalized, weight)
+    return grad_x, grad_weight
+
+
+def _check(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float | None = None,
+    *,
+    out_dtype: torch.dtype | None = None,
+    op: str = "rms_norm",
+) -> Checker:
+    check = Checker(op, "x", x)
+    if x.dim() == 0:
+        check.fail("x must have shape (..., features), but got ()")
+    if weight is not None:
+        check.shape("weight", check.tensor("weight", weight), x.shape[-1:])
+    if eps is not None and not eps >= 0:
+        check.fail(f"eps must be None, zero or positive, but got {eps:g}")
+    check.dtype("out_dtype", out_dtype or x.dtype)
+    return check
+
+
+def _check_backward(
+    grad_output: Tensor, x: Tensor, weight: Tensor | None, eps: float | None, mask: Sequence[bool]
+) -> None:
+    check = _check(x, weight, eps, op="rms_norm_backward")
+    check.shape("grad_output", check.tensor("grad_output", grad_output), x.shape)
+    if mask[1]:
+        check.tensor("weight", weight)
+
+
+def _batch(info: Any, dims: Dims, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    op = partial(torch.ops.precise.rms_norm, **kwargs)
+    if all(dim is None for dim in dims[1:]):
+        return op(x.movedim(dims[0], 0), *args), 0
+    return _batching.sample_by_sample(op, info.batch_size, dims, x, *args)
+
+
+def _batch_backward(info: Any, dims: Dims, grad: Tensor, x: Tensor, *args: Any) -> Any:
+    op, (weight, eps, mask) = torch.ops.precise.rms_norm_backward, args
+    if dims[2] is None and mask[0] and not mask[1]:
+        grad = _batching.batched(grad, dims[0], info.batch_size)
+        x = _batching.batched(x, dims[1], info.batch_size)
+        return op(grad, x, weight, eps, mask), (0, None)
+    return _batching.sample_by_sample(op, info.batch_size, dims, grad, x, *args)
+
+
+def _shard(dim: int | None, x: Shape, *_: Any) -> Placed:
+    dim = _sharding.unless_last(dim, x)
+    return [dim], [dim]
+
+
+def _shard_backward(dim: int | None, grad: Shape, *_: Any) -> Placed:
+    dim = _sharding.unless_last(dim, grad)
+    return [dim, *_sharding.grads(dim, [None])], [dim, dim]
+
+
+OPS = [
+    Op(
+        "rms_norm(Tensor x, Tensor? weight=None, float? eps=None, *, ScalarType? out_dtype=None) "
+        "-> Tensor",
+        function=rms_norm,
+        reference=reference,
+        decomposition=decomposition,
+        check=_check,
+        batching=_batch,
+        sharding=_shard,
+    ),
+    Op(
+        "rms_norm_backward(Tensor grad_output, Tensor x, Tensor? weight, float? eps, "
+        "bool[2] output_mask) -> (Tensor, Tensor)",
+        decomposition=_backward_decomposition,
+        check=_check_backward,
+        batching=_batch_backward,
+        sharding=_shard_backward,
+    ),
+]
