@@ -5,7 +5,8 @@ namespace precise::cuda {
 namespace {
 
 template <class From, class To>
-__global__ void __launch_bounds__(kMaxThreads) cast_kernel(const ElementMap<From, To> map) {
+__global__ void __launch_bounds__(kMaxThreads, /*minBlocksPerMultiprocessor=*/2)
+    cast_kernel(const ElementMap<From, To> map) {
   map.run([](From x, int64_t) { return round_to<To>(x); });
 }
 

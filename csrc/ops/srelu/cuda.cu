@@ -52,13 +52,29 @@ __device__ __forceinline__ PerLane<T> run_srelu_packs(
   for (int done = 0; done < plan.packs_per_thread; done += kInFlight) {
     Span<N> spans[kInFlight];
     Pack<T> xs[kInFlight];
+    bool all_wide = true;
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {
       spans[u] = next_span();
-      xs[u] = spans[u].load(args.x.as<T>(), plan.aligned, padding);
-      if (kPass != SreluPass::kValue && !uniform) {
-        grads[u] = spans[u].load(grad, plan.aligned, padding);
+      all_wide &= spans[u].is_wide(plan.aligned);
+    }
+    const auto load_all = [&](const auto& load) {
+#pragma unroll
+      for (int u = 0; u < kInFlight; ++u) {
+        xs[u] = load(args.x.as<T>(), spans[u]);
+        if (kPass != SreluPass::kValue && !uniform) {
+          grads[u] = load(grad, spans[u]);
+        }
       }
+    };
+    // The usual case has a branch of its own, so that nothing between its loads waits for one.
+    if (all_wide) {
+      load_all(
+          [](const T* array, const Span<N>& span) { return Pack<T>::load(array + span.offset); });
+    } else {
+      load_all([&](const T* array, const Span<N>& span) {
+        return span.load(array, plan.aligned, padding);
+      });
     }
 #pragma unroll
     for (int u = 0; u < kInFlight; ++u) {

@@ -5,7 +5,7 @@ namespace precise::cuda {
 namespace {
 
 template <class From, class To>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, /*minBlocksPerMultiprocessor=*/2)
     stochastic_round_kernel(const ElementMap<From, To> map, const int64_t* seed) {
   const NoiseKey key = NoiseKey().with(*seed);
   map.run([key](From x, int64_t i) {
