@@ -6,7 +6,8 @@ from ._ops.linear import linear
 from ._ops.rms_norm import rms_norm
 from ._ops.rotary import rotary
 from ._ops.srelu import srelu
+from ._ops.stochastic_round import stochastic_round
 
-__all__ = ["cast", "linear", "rms_norm", "rotary", "srelu"]
+__all__ = ["cast", "linear", "rms_norm", "rotary", "srelu", "stochastic_round"]
 
 publish(globals())

@@ -6,7 +6,8 @@ from ._ops.linear import reference as linear
 from ._ops.rms_norm import reference as rms_norm
 from ._ops.rotary import reference as rotary
 from ._ops.srelu import reference as srelu
+from ._ops.stochastic_round import reference as stochastic_round
 
-__all__ = ["cast", "linear", "rms_norm", "rotary", "srelu"]
+__all__ = ["cast", "linear", "rms_norm", "rotary", "srelu", "stochastic_round"]
 
 publish(globals())

@@ -7,6 +7,7 @@ Importing them needs no binary: `torch.ops.precise` is first touched by a call.
 import importlib
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,10 +28,18 @@ OPS: dict[str, Op] = {
 def register_rules() -> None:
     """Teaches torch's subsystems the ops. Call it once, when they have been defined."""
     ops = [op for op in OPS.values() if hasattr(torch.ops.precise, op.name)]
+    for op in ops:
+        if op.composite:
+            torch.library.impl(f"precise::{op.name}", "default", partial(_compute, op))
     _batching.register(ops)
     _dtensor.register(ops)
     _jagged.register(ops)
     _inductor.register(ops)
+
+
+def _compute(op: Op, *args: Any, **kwargs: Any) -> Any:
+    op.check(*args, **kwargs)
+    return op.decomposition(*args, **kwargs)
 
 
 def decompositions() -> dict[Any, Callable[..., Any]]:

@@ -32,6 +32,7 @@ class Op:
             the kernel. It returns NotImplemented for arguments where it does not.
         narrowed: The arguments that autocast casts to its dtype. The others keep theirs.
         random: Whether results carry noise, so that a second run in other dtypes is no check.
+        composite: Whether the binary leaves other devices than the CPU and CUDA to `decomposition`.
     """
 
     schema: str
@@ -44,6 +45,7 @@ class Op:
     fused: Callable[..., Any] | None = None
     narrowed: tuple[str, ...] = ()
     random: bool = False
+    composite: bool = False
 
     @property
     def name(self) -> str:

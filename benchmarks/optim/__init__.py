@@ -1,0 +1,1 @@
+"""Evidence for `precise.optim`: the step's time, and a fine-tune."""
