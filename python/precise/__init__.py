@@ -7,10 +7,12 @@ from .amp import autocast, autocast_function
 from .audit import audit
 from .functional import cast, linear, rms_norm, rotary, srelu, stochastic_round
 from .pinning import check_pins, pin, pinned, unpin, widen
+from .planning import Plan, plan
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Plan",
     "audit",
     "autocast",
     "autocast_function",
@@ -23,6 +25,7 @@ __all__ = [
     "optim",
     "pin",
     "pinned",
+    "plan",
     "reference",
     "rms_norm",
     "rotary",
