@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar, overload
+import re
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NoReturn, ParamSpec, TypeVar, overload
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
-from . import _native, functional, reference
-from .amp._nested import map_tensors
-from .amp._region import has_autocast
+from . import _rounding
+from ._core import autocast
+from ._core.nested import map_tensors, tensors_in
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-_HALF = (torch.float16, torch.bfloat16)
-_WIDE = (torch.float32, torch.float64)
 
 
 @overload
@@ -41,11 +41,12 @@ def high_precision(
     Autocast is off inside. Floating tensors among the arguments, nested ones too, are widened to
     ``dtype`` (never narrowed), and floating tensors in the result are rounded to nearest even.
     The arguments' gradients can be differentiated again, and are rounded once too wherever the
-    extension is loaded. Integer and complex tensors are left alone, as is a module's own state:
-    :func:`precise.pin` that.
+    extension is loaded. Integer and complex tensors are left alone, as are ``self`` and a module's
+    own tensors: :func:`precise.widen` is for modules with weights.
 
     Args:
-        fn: Any callable. Leave it out to get a decorator with the other arguments applied.
+        fn: Any callable. A module gives a module, which holds it as ``module``. Leave it out to get
+            a decorator with the other arguments applied.
         dtype: ``torch.float64`` or ``torch.float32``.
         out_dtype: The dtype of the results. By default that of the first floating argument, in the
             order of ``fn``'s signature; if there is none, results stay as ``fn`` returned them.
@@ -55,13 +56,7 @@ def high_precision(
         ... def variance(x):
         ...     return x.square().mean() - x.mean().square()
     """
-    if dtype not in _WIDE:
-        raise TypeError(f"high_precision: dtype must be float32 or float64, got {dtype!r}")
-    if out_dtype not in (None, *_HALF, *_WIDE):
-        raise TypeError(
-            "high_precision: out_dtype must be None, float16, bfloat16, float32 or float64, "
-            f"got {out_dtype!r}"
-        )
+    _rounding.check_dtypes("high_precision", dtype, out_dtype)
     if fn is None:
         return functools.partial(high_precision, dtype=dtype, out_dtype=out_dtype)
     if isinstance(fn, (staticmethod, classmethod)):
@@ -71,81 +66,137 @@ def high_precision(
             f"high_precision: fn must be a function, a method or a callable object, got {fn!r}; "
             "pass dtypes by keyword, and decorate a class's method rather than the class"
         )
-    parameters = _parameter_names(fn)
+    if torch.compiler.is_compiling() or inspect.isfunction(fn):
+        return _wrap(fn, dtype, out_dtype)
+    return (WideModule if isinstance(fn, nn.Module) else WideCallable)(fn, dtype, out_dtype)
+
+
+class WideModule(nn.Module):
+    """What `high_precision` makes of a module. Stored pickles name it."""
+
+    def __init__(
+        self, module: nn.Module, dtype: torch.dtype, out_dtype: torch.dtype | None
+    ) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+        self._settings = _rounding.parameter_names(module), dtype, out_dtype
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return _call(self.module, (), args, kwargs, *self._settings)
+
+
+class WideCallable:
+    """What it makes of a bound method or another object, which copies and pickles take along."""
+
+    def __init__(self, fn: Any, dtype: torch.dtype, out_dtype: torch.dtype | None) -> None:
+        self._arguments = fn, dtype, out_dtype
+        self._wrapper = _wrap(fn, dtype, out_dtype)
+        _disguise(self, fn)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WideCallable, self._arguments
+
+
+def _wrap(fn: Any, dtype: torch.dtype, out_dtype: torch.dtype | None) -> Callable[..., Any]:
+    parameters = _rounding.parameter_names(fn)
+    is_in_class = not torch.compiler.is_compiling() and _is_in_class(fn)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return _call(fn, args, kwargs, parameters, dtype, out_dtype)
+        has_self = (
+            bool(args)
+            and not isinstance(args[0], Tensor)
+            and (
+                parameters[:1] == ("self",)
+                or (is_in_class and isinstance(getattr(args[0], fn.__name__, None), MethodType))
+            )
+        )
+        return _call(fn, args[:has_self], args[has_self:], kwargs, parameters, dtype, out_dtype)
 
     if torch.compiler.is_compiling():
         return wrapper
     # torch.compile caches by code object, and gives up after a few entries for one.
     wrapper.__code__ = wrapper.__code__.replace()
-    # A callable object's __dict__, such as a module's, is its state and not metadata.
+    return _disguise(wrapper, fn)
+
+
+def _is_in_class(fn: Any) -> bool:
+    scope = fn.__qualname__.rpartition(".")[0] if inspect.isfunction(fn) else ""
+    return bool(scope) and not scope.endswith("<locals>")
+
+
+def _disguise(wrapper: Any, fn: Any) -> Any:
+    # A callable object's __dict__ is its state and not metadata.
     updated = functools.WRAPPER_UPDATES if inspect.isfunction(fn) else ()
-    return functools.update_wrapper(wrapper, fn, updated=updated)
+    functools.update_wrapper(wrapper, fn, updated=updated)
+    # TorchScript would compile the source of `fn` alone. Have it call the wrapper, or refuse.
+    wrapper.__prepare_scriptable__ = _refuse_script
+    return torch.jit.ignore(wrapper) if hasattr(torch.jit, "ignore") else wrapper
 
 
-def _parameter_names(fn: Callable[..., Any]) -> tuple[str, ...]:
-    if isinstance(fn, torch.nn.Module):
-        fn = fn.forward
-    if torch.compiler.is_compiling():  # It cannot trace inspect.signature of a local function.
-        return fn.__code__.co_varnames if hasattr(fn, "__code__") else ()
-    try:
-        return tuple(inspect.signature(fn).parameters)
-    except (TypeError, ValueError):  # Most built-in functions have no signature.
-        return ()
+def _refuse_script() -> NoReturn:
+    raise RuntimeError(
+        "torch.jit.script would compile this function without high_precision. Use torch.export, "
+        "torch.compile or torch.jit.trace."
+    )
 
 
 def _call(
     fn: Callable[..., Any],
+    receiver: tuple[Any, ...],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-    parameters: Sequence[str],
+    parameters: tuple[str, ...],
     dtype: torch.dtype,
     out_dtype: torch.dtype | None,
 ) -> Any:
-    device_types = ["cpu", "cuda"]
-    floating: list[tuple[Tensor, Tensor]] = []
-
-    def widen(tensor: Tensor) -> Tensor:
-        if tensor.device.type not in device_types:
-            device_types.append(tensor.device.type)
-        if not tensor.is_floating_point():
-            return tensor
-        # A tensor passed twice is widened once, so that its gradient is summed before rounding.
-        for original, wide in floating:
-            if original is tensor:
-                return wide
-        wide = tensor if tensor.dtype == torch.float64 else _cast(tensor, dtype)
-        floating.append((tensor, wide))
-        return wide
-
-    args = map_tensors(widen, args)
-    # In the signature's order, so that the order of a call's keywords cannot change the result.
-    names = [name for name in parameters if name in kwargs]
-    names += [name for name in kwargs if name not in parameters]
-    kwargs = {name: map_tensors(widen, kwargs[name]) for name in names}
-
-    result = _without_autocast(device_types, lambda: fn(*args, **kwargs))
-    if out_dtype is None and not floating:
+    """`receiver` is `(self,)` for a method, and else empty."""
+    arguments = args, _rounding.in_order(kwargs, parameters)
+    tensors = tensors_in(arguments)
+    (args, kwargs), inputs = _rounding.widen_all("high_precision", arguments, dtype)
+    args = (*receiver, *args)
+    is_eager = not torch.compiler.is_compiling()
+    if is_eager and _is_function_forward(args) and any(a is not b for a, b in inputs):
+        args[0].register_prehook(_refuse_second_derivative)
+    try:
+        with autocast.off(tensors):
+            result = fn(*args, **kwargs)
+    except RuntimeError as error:
+        if is_eager:
+            _explain(error, receiver[0] if receiver else getattr(fn, "__self__", fn), dtype)
+        raise
+    if out_dtype is None and not inputs:
         return result
-    target = out_dtype or floating[0][0].dtype
-    return map_tensors(lambda t: _cast(t, target) if t.is_floating_point() else t, result)
+    target = out_dtype or inputs[0][0].dtype
+    return map_tensors(
+        lambda t: _rounding.convert(t, target) if t.is_floating_point() else t, result
+    )
 
 
-def _without_autocast(device_types: list[str], run: Callable[[], _R]) -> _R:
-    # Recursion, because torch.compile cannot trace torch.autocast in an ExitStack.
-    for index, kind in enumerate(device_types):
-        if has_autocast(kind) and torch.is_autocast_enabled(kind):
-            with torch.autocast(kind, enabled=False):
-                return _without_autocast(device_types[index + 1 :], run)
-    return run()
+def _is_function_forward(args: tuple[Any, ...]) -> bool:
+    """Whether `args` start with the `ctx` of an autograd.Function that has no results yet."""
+    return bool(args) and isinstance(args[0], BackwardCFunction) and not args[0]._input_metadata
 
 
-def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # Tensor.to rounds twice only from float64 to 16 bits. Widening does that to the gradient.
-    ends = (tensor.dtype, dtype)
-    rounds_twice = torch.float64 in ends and (tensor.dtype in _HALF or dtype in _HALF)
-    if not rounds_twice or tensor.layout != torch.strided:
-        return tensor.to(dtype)
-    return (functional.cast if _native.is_loaded() else reference.cast)(tensor, dtype)
+def _refuse_second_derivative(grads: Any) -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "high_precision on the forward of an autograd.Function casts where autograd cannot see "
+            "it, so second derivatives would be wrong. Decorate the class with "
+            "precise.autocast_function, or call high_precision(TheFunction.apply)."
+        )
+
+
+def _explain(error: RuntimeError, module: Any, dtype: torch.dtype) -> None:
+    """Raise a better error, if this one comes of wide inputs that met a module's narrow weights."""
+    if isinstance(module, nn.Module) and re.search(r"dtype|\btype\b", str(error)):
+        for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+            if tensor.is_floating_point() and tensor.dtype.itemsize < dtype.itemsize:
+                raise RuntimeError(
+                    f"{error}\nhigh_precision widens inputs to {dtype} but leaves weights alone, "
+                    f"and {type(module).__name__}.{name} is {tensor.dtype}. Use "
+                    f"precise.widen(module, dtype={dtype}), which widens both."
+                ) from error

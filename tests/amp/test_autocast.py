@@ -472,6 +472,19 @@ class TestRegion:
         with precise.autocast(net):
             assert net(torch.ones(2, device="cuda")).dtype == F16
 
+    def test_one_region_is_entered_again_and_inside_itself(self):
+        net = nn.Linear(1, 1)
+        on, off = precise.autocast(net, F16), precise.autocast(net, enabled=False)
+        for _ in range(2):
+            with on:
+                with off:
+                    assert state() is None
+                    with on:
+                        assert state() == F16
+                    assert state() is None
+                assert state() == F16
+            assert state() is None
+
     def test_decorates_and_closes_after_an_error(self):
         @precise.autocast(nn.ReLU())
         def fail():
@@ -490,3 +503,42 @@ class TestRegion:
         on_meta = nn.Linear(1, 1, device="meta")
         with pytest.raises(ValueError, match="on 'meta'"), precise.autocast(on_meta):
             pass
+
+
+def test_a_function_from_a_script_goes_through_cloudpickle():
+    cloudpickle = pytest.importorskip("cloudpickle")
+
+    @precise.autocast_function(cast_inputs=F32)
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * ctx.saved_tensors[0] * grad
+
+    data = cloudpickle.dumps(Square)
+    # Or it would hand back the class that it was given, as it cannot in another process.
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+    loaded = pickle.loads(data)
+    assert loaded is not Square
+    x = torch.tensor(3.0, dtype=BF16, requires_grad=True)
+    with torch.autocast("cpu"):
+        y = loaded.apply(x)
+    (first,) = torch.autograd.grad(y, x, create_graph=True)
+    assert (y.dtype, first.item(), torch.autograd.grad(first, x)[0].item()) == (F32, 6, 2)
+
+
+@pytest.mark.parametrize("decorate", [precise.autocast_function, precise.autocast_function(F32)])
+def test_a_leftover_custom_fwd_draws_a_warning(decorate):
+    class Old(Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu", cast_inputs=F32)
+        def forward(ctx, x):
+            return x
+
+    with pytest.warns(UserWarning, match=r"Old\.forward still has torch\.amp") as caught:
+        decorate(Old)
+    assert caught[0].filename == __file__

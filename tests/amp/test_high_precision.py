@@ -1,6 +1,8 @@
 """high_precision: what goes in, what comes out, and that each way is rounded exactly once."""
 
 import collections
+import copy
+import dataclasses
 import inspect
 import pickle
 from fractions import Fraction
@@ -9,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch import nn
 
 import precise
 from precise import high_precision
@@ -234,3 +237,118 @@ def test_export(strict):
 def test_bad_arguments(arguments, message):
     with pytest.raises(TypeError, match=message):
         high_precision(**arguments)
+
+
+class Variance(nn.Module):
+    @high_precision
+    def forward(self, x):
+        return x.square().mean() - x.mean().square()
+
+
+NEAR_200 = torch.tensor([200.0, 201.0, 202.0, 203.0], dtype=BF16)
+
+
+@pytest.mark.parametrize("model", [Variance(), nn.Sequential(Variance())])
+def test_fx_refuses_it_unless_it_is_a_leaf(model):
+    class Tracer(torch.fx.Tracer):
+        def is_leaf_module(self, module, name):
+            return isinstance(module, Variance)
+
+    with pytest.raises(TypeError, match="Make the module a leaf"):
+        torch.fx.symbolic_trace(model)
+    parent = nn.Sequential(model)
+    assert torch.fx.GraphModule(parent, Tracer().trace(parent))(NEAR_200) == 1.25
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+def test_torchscript_calls_it_or_refuses():
+    assert torch.jit.script(Variance())(NEAR_200) == 1.25
+    assert torch.jit.script(nn.Sequential(Variance()))(NEAR_200) == 1.25
+    assert torch.jit.trace(Variance(), NEAR_200)(NEAR_200) == 1.25
+    with pytest.raises(RuntimeError, match="without high_precision"):
+        torch.jit.script(cubic)
+
+
+def test_a_module_stays_part_of_its_model():
+    layer = nn.Linear(4, 4, dtype=F64)
+    model = nn.Sequential(high_precision(layer))
+    assert list(model.parameters()) == [layer.weight, layer.bias]
+    assert len(model.eval().state_dict()) == 2
+    assert not layer.training
+    expected = layer(NEAR_200.double()).to(BF16)
+    assert torch.equal(pickle.loads(pickle.dumps(model))(NEAR_200), expected)
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(NEAR_200), expected)
+    with pytest.raises(
+        RuntimeError, match=r"Linear\.weight is torch\.bfloat16\. Use precise\.widen"
+    ):
+        model.to(BF16)(NEAR_200)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_of_a_patched_module_uses_its_own_weights(clone):
+    layer = nn.Linear(4, 1, dtype=F64)
+    layer.forward = high_precision(layer.forward)
+    twin = clone(layer)
+    y = torch.compile(twin, fullgraph=True, backend="eager")(NEAR_200)
+    y.backward()
+    assert (y.dtype, layer.weight.grad) == (BF16, None)
+    assert twin.weight.grad.tolist() == [NEAR_200.tolist()]
+
+
+def test_inside_an_autograd_function_only_first_derivatives_are_given():
+    class Cube(torch.autograd.Function):
+        @staticmethod
+        @high_precision
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x**3
+
+        @staticmethod
+        @high_precision
+        def backward(ctx, grad):
+            return 3 * ctx.saved_tensors[0] ** 2 * grad
+
+    def derivatives(x):
+        (first,) = torch.autograd.grad(Cube.apply(x) + x * x, x, create_graph=True)
+        return first.item(), torch.autograd.grad(first, x)[0].item()
+
+    x = torch.tensor(2.0, requires_grad=True)
+    assert torch.autograd.grad(Cube.apply(x), x)[0] == 12
+    assert derivatives(x.double()) == (16, 14)
+    with pytest.raises(RuntimeError, match="autocast_function"):
+        derivatives(x)
+
+
+def test_self_is_neither_copied_nor_widened():
+    @dataclasses.dataclass
+    class Meter:
+        total: torch.Tensor
+
+        @high_precision
+        def add(self, x):
+            self.total = self.total + x
+            return x
+
+        @high_precision
+        def clear(this):
+            this.total = None
+
+        @staticmethod
+        @high_precision
+        def dtype_of(meter):
+            return meter.total.dtype
+
+    meter = Meter(torch.zeros(1, dtype=F16))
+    assert Meter.dtype_of(meter) == F64
+    assert (meter.add(torch.ones(1, dtype=BF16)).dtype, meter.total.item()) == (BF16, 1)
+    meter.clear()
+    assert meter.total is None
+
+
+def test_containers_with_a_cycle():
+    values = [torch.ones(1, dtype=F16)]
+    values.append(values)
+    dtype, result = high_precision(lambda v: (v[1][1][0].dtype, v))(values)
+    assert (dtype, result[0].dtype) == (F64, F16)
+    assert result[1] is result

@@ -1,5 +1,6 @@
 """`replace_activations` and `calibrate`."""
 
+import contextlib
 import copy
 import math
 import re
@@ -11,9 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import precise
-from precise.nn import SReLU, _calibrate, calibrate, replace_activations
+from precise.nn import SReLU, _sample, calibrate, replace_activations
 
 pytestmark = pytest.mark.filterwarnings("error:replace_activations", "error:calibrate")
 
@@ -86,10 +88,7 @@ def test_pretrained_resnet18_gives_the_same_logits():
     hub = pytest.importorskip("huggingface_hub")
     safetensors = pytest.importorskip("safetensors.torch")
     datasets = pytest.importorskip("sklearn.datasets")
-    try:
-        file = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"cannot download the weights: {error}")
+    file = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     model = resnet18().eval()
     model.load_state_dict(safetensors.load_file(file))
     photos = torch.tensor(np.stack(datasets.load_sample_images().images))
@@ -198,9 +197,9 @@ class ClippedReLU(nn.ReLU):
         return x.clamp(0, 0.5)
 
 
-def hooked():
+def hooked(kind="forward"):
     relu = nn.ReLU()
-    relu.register_forward_hook(lambda module, args, y: 2 * y)
+    getattr(relu, f"register_{kind}_hook")(lambda *args: None)
     return relu
 
 
@@ -216,6 +215,10 @@ def hooked():
         (nn.PReLU(3), lambda m, x: m.act(x) + m.act(x[..., None])[..., 0], "several ranks"),
         (ClippedReLU(), lambda m, x: m.act(x), "ClippedReLU has a forward of its own"),
         (hooked(), lambda m, x: m.act(x), "hooks"),
+        (hooked("full_backward"), lambda m, x: m.act(x), "hooks"),
+        (hooked("full_backward_pre"), lambda m, x: m.act(x), "hooks"),
+        (precise.widen(nn.ReLU()), lambda m, x: m.act(x), "forward has been replaced"),
+        (weight_norm(nn.PReLU(3)), lambda m, x: m.act(x), "(hooks|no place for)"),
     ],
 )
 def test_what_cannot_be_replaced_stays(activation, function, reason):
@@ -223,6 +226,83 @@ def test_what_cannot_be_replaced_stays(activation, function, reason):
     with pytest.warns(UserWarning, match=rf"as they are:\n  1\.act: [^\n]*{reason}[^\n]*$"):
         new = replaced(model, torch.randn(8, 3))
     assert [type(new[0]), type(new[1].act)] == [SReLU, type(activation)]
+
+
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (lambda m, x: x + m.a(x) + m.b(-x), "a"),
+        (lambda m, x: m.b(m.a(x)) + x[:, 1:2], "ab"),
+        (lambda m, x: m.a(x) * 2 + m.b(x), "ab"),
+        (lambda m, x: (m.a(x[:, :2]), m.b(-x), x[:, 1:])[2], "a"),
+        (lambda m, x: m.a(x[:, :2]) + m.b(x[:, 2:]), ""),
+        (lambda m, x: m.b(m.a(x)) + torch.ones_like(x) + x.new_ones(x.T.shape).T, ""),
+    ],
+)
+def test_reliance_on_in_place_is_seen_whatever_the_example(function, left):
+    old = Custom(function, a=nn.LeakyReLU(0.5, True), b=nn.LeakyReLU(0.25, True))
+    with pytest.warns(UserWarning, match="in place") if left else contextlib.nullcontext():
+        new = replace_activations(copy.deepcopy(old), torch.zeros(2, 4))
+    assert "".join(name for name, m in new.named_children() if not isinstance(m, SReLU)) == left
+    x = torch.randn(8, 4)
+    with torch.no_grad():
+        assert_equal(new(x.clone()), old(x.clone()))
+
+
+def test_reliance_on_in_place_that_no_op_shows():
+    model = Custom(lambda m, x: torch.tensor((m.act(x), x.tolist())[1]), act=nn.ReLU(True))
+    with pytest.warns(UserWarning, match="in place"):
+        replaced(model, -torch.ones(2))
+
+
+def test_the_number_of_runs_does_not_grow_with_the_activations():
+    runs = []
+    blocks = [Custom(lambda m, x: x + m.act(x), act=nn.ReLU(True)) for _ in range(20)]
+    model = nn.Sequential(Custom(lambda m, x: runs.append(1) or x), *blocks)
+    with pytest.warns(UserWarning, match="in place"):
+        replace_activations(model, torch.randn(2, 3))
+    assert len(runs) == 3
+
+
+def test_a_prelu_stays_frozen_pinned_or_tied():
+    model = nn.Sequential(nn.PReLU().requires_grad_(False), precise.pin(nn.PReLU()))
+    model.extend([nn.PReLU(), nn.PReLU()])
+    model[3].weight = model[2].weight
+    with pytest.warns(UserWarning, match="2: it shares its slope"):
+        new = replaced(model, torch.randn(2, 3))
+    assert [p.requires_grad for p in new[:2].parameters()] == [False] * 4 + [True] * 4
+    assert {name[0] for name in precise.pinned(new)} == {"1"}
+
+
+def test_fx_sees_the_same_nodes_after_the_swap():
+    """torchvision's feature extractor picks nodes by these names."""
+
+    def nodes(model):
+        return [(node.op, node.name) for node in torch.fx.symbolic_trace(model).graph.nodes]
+
+    old, x = nn.Sequential(Residual([3, 3, 3], [3, 3])).eval(), torch.randn(2, 3, 4, 4)
+    new = replaced(old, x)
+    assert nodes(new) == nodes(old)
+    assert_equal(torch.fx.symbolic_trace(new)(x), old(x))
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("tool", ["replace_activations", "calibrate"])
+def test_dynamic_rope_is_as_it_was_after_a_long_example(tool):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(
+        **{"hidden_size": 16, "intermediate_size": 16, "vocab_size": 32, "hidden_act": "relu"},
+        **{"num_hidden_layers": 1, "num_attention_heads": 2, "initializer_range": 0.5},
+        max_position_embeddings=16,
+        rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0},
+    )
+    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(32, (1, 128))
+    expected = copy.deepcopy(model)(ids).logits
+    if tool == "calibrate":
+        calibrate(replace_activations(model, ids[:, :4]), [ids])
+    else:
+        replace_activations(model, ids)
+    torch.testing.assert_close(model(ids).logits, expected)
 
 
 def test_minus_infinity_is_no_obstacle_to_a_leaky_slope():
@@ -323,21 +403,23 @@ def test_calibrate_is_exact_on_little_data(device, shape, quantile):
 
 def test_calibrate_samples_evenly_in_bounded_memory(monkeypatch):
     share, kept = 4096, []
-    monkeypatch.setattr(_calibrate, "_BUDGET", 4 * share)
-    add = _calibrate._Sample.add
+    monkeypatch.setattr(_sample, "_BUDGET", 4 * share)
+    add = _sample.Sample.add
 
     def spy(sample, x):
         add(sample, x)
-        kept.append(sample._rows.untyped_storage().nbytes())
+        kept.append(sum(part.untyped_storage().nbytes() for part in sample._parts))
 
-    monkeypatch.setattr(_calibrate._Sample, "add", spy)
+    monkeypatch.setattr(_sample.Sample, "add", spy)
     # Sorted, and in batches of unequal sizes: a bias to early, late or small ones would show.
     scales = torch.arange(1, 5)
     data = torch.linspace(0, 1, 200_000)[:, None] * scales
     batches = data.tensor_split([10, 100, 5000, 150_000, *range(190_000, 200_000, 500)])
     module = calibrate(SReLU(4), batches)
-    assert max(kept) == 4 * share * 4
-    deviation = math.sqrt(0.9 * 0.1 / share)  # of a sample quantile of the uniform distribution
+    assert max(kept) <= 4 * share * 4
+    # That of a quantile of the uniform distribution, from as many rows as were kept.
+    assert kept[-1] > 0.45 * 4 * share * 4
+    deviation = math.sqrt(0.9 * 0.1 / (kept[-1] / 16))
     assert (module.threshold_r / scales - 0.9).abs().max() < 4 * deviation
     assert_equal(calibrate(SReLU(4), batches).threshold_r, module.threshold_r)
 

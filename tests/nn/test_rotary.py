@@ -97,8 +97,34 @@ def test_built_on_meta(inv_freq, restore):
     torch.testing.assert_close(rope.half().inv_freq, expected.inv_freq, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("how", ["to_empty", "assign"])
+@pytest.mark.parametrize("learnt", [False, True])
+def test_it_comes_off_the_meta_device_with_its_frequencies(how, learnt):
+    given = torch.nn.Parameter(torch.tensor([1, 0.1, 0.01, 0.001], dtype=F64)) if learnt else None
+    with torch.device("meta"):
+        model = torch.nn.Sequential(Rotary(8, inv_freq=given))
+    if how == "to_empty":
+        model.to_empty(device="cpu")
+    else:
+        assert model.load_state_dict({}, strict=False, assign=True).missing_keys == ["0.inv_freq"]
+    assert model[0].inv_freq.tolist() == pytest.approx([1, 0.1, 0.01, 0.001], rel=4 * EPS)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("length", [1, 3])
+def test_positions_that_could_be_per_sample_or_per_head_draw_a_warning(length):
+    rope, x, positions = Rotary(4), torch.randn(2, 2, length, 4), torch.ones(2, length)
+    with pytest.warns(UserWarning, match=r"ambiguous.*\[B, 1, S\]") as caught:
+        rope(x, positions)
+    assert caught[0].filename == __file__
+    for clear in positions[0], positions[:1], positions[None], positions[:, None]:
+        rope(x, clear)
+    rope(torch.randn(2, 2, 3, 4), torch.ones(2, 1))  # [S, 1] for [B, S, H, D]
+
+
 def test_frequencies_given_on_meta_cannot_be_reset():
     rope = Rotary(4, inv_freq=torch.empty(2, device="meta")).to_empty(device="cpu")
+    assert rope.inv_freq.isnan().all()
     with pytest.raises(RuntimeError, match="given as a meta tensor"):
         rope.reset_parameters()
 

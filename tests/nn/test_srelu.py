@@ -215,3 +215,32 @@ def test_lazy_errors_leave_it_lazy():
         module(torch.randn(3))
     module(torch.randn(2, 4))
     assert module.normalized_shape == (4,)
+
+
+def test_lazy_puts_a_loaded_vector_on_its_channel_dimension_or_warns():
+    trained = randomized(SReLU(3))
+
+    def loaded(**options):
+        module = LazySReLU(**options)
+        module.load_state_dict(trained.state_dict())
+        return module
+
+    x = torch.randn(2, 3, 4, 5)
+    assert_same_bits(loaded()(x), trained(x.movedim(1, -1)).movedim(-1, 1))
+    x = torch.randn(2, 3, 4, 3)
+    assert_same_bits(loaded(dim=-1)(x), trained(x))
+    with pytest.warns(UserWarning, match=r"ambiguous.*\(3, 1, 1\)"):
+        loaded(dim=1)(x)
+
+
+@pytest.mark.parametrize("value", [None, 0.5, torch.ones(4), torch.ones(3, 1)])
+def test_lazy_refuses_a_checkpoint_that_does_not_fit(value):
+    module = LazySReLU()
+    with pytest.raises(RuntimeError, match=r"LazySReLU: .*alpha_r"):
+        module.load_state_dict({**SReLU(3).state_dict(), "alpha_r": value})
+    module(torch.randn(2, 5))
+    assert_holds(module, (5,), [-0.8, 0.8, 0.1, 0.1])
+
+
+def test_it_comes_off_the_meta_device_with_its_initial_values():
+    assert_holds(SReLU(3, device="meta").to_empty(device="cpu"), (3,), [-0.8, 0.8, 0.1, 0.1])

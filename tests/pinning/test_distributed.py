@@ -116,6 +116,40 @@ def fsdp2_param_dtype_is_avoided_by_a_separate_group():
     step_and_compare(model, model[1])
 
 
+def widened_step(wrap):
+    """A widened float32 layer after a bfloat16 one, against the same arithmetic by hand."""
+
+    def make():
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+
+    first, second = make()
+    for rank in range(RANKS):
+        result = second(first.to(BF16)(batch(rank)).float()).to(BF16)
+        (result.sum() / RANKS).backward()
+        if rank == dist.get_rank():
+            expected = result
+    model = make()
+    actual = wrap(model)(batch(dist.get_rank()))
+    actual.sum().backward()
+    assert_same(actual, expected)
+    grad = model[1].weight.grad
+    assert_same(getattr(grad, "full_tensor", grad.clone)(), second.weight.grad)
+
+
+def widen_under_ddp():
+    widened_step(lambda m: nn.parallel.DistributedDataParallel(precise.widen(m, "1").to(BF16)))
+
+
+def widen_under_fsdp2():
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    policy = MixedPrecisionPolicy(param_dtype=BF16)
+    widened_step(lambda model: shard(precise.widen(model, "1").to(BF16)))
+    widened_step(lambda model: shard(precise.widen(model, "1"), mp_policy=policy))
+    widened_step(lambda model: precise.widen(shard(model), "1").to(BF16))
+
+
 def fsdp1(**precision):
     from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 
@@ -149,6 +183,8 @@ SCENARIOS = [
     fsdp2_from_meta,
     fsdp2_param_dtype_is_detected_during_forward,
     fsdp2_param_dtype_is_avoided_by_a_separate_group,
+    widen_under_ddp,
+    widen_under_fsdp2,
     fsdp1_buffer_dtype_is_detected,
     fsdp1_without_buffer_dtype,
 ]

@@ -535,3 +535,30 @@ class TestTorchTools:
         net, x = Net(), torch.ones(4)
         assert torch.equal(torch.jit.script(net)(x), net(x))
         assert torch.equal(torch.jit.trace(net, x)(x), net(x))
+
+
+@pytest.mark.parametrize("how", ["pin", "load"])
+def test_a_conversion_to_16_bits_rounds_once(how):
+    module = nn.Linear(1, 1, bias=False, dtype=F64)
+    state = {"weight": torch.tensor([[1 + 2**-8 + 2**-40]], dtype=F64)}
+    module.load_state_dict(state)
+    precise.pin(module, dtype=torch.bfloat16)
+    if how == "load":
+        module.load_state_dict(state)
+    assert module.weight.item() == 1.0078125
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("kind", ["fx", "script"])
+def test_a_deep_copy_of_a_captured_module_is_pinned(kind):
+    if kind == "script" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
+    capture = torch.fx.symbolic_trace if kind == "fx" else torch.jit.script
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.PReLU(), Net())
+    for module in capture(model), capture(model[0][0]):
+        twin = copy.deepcopy(precise.pin(module, "*weight")).half()
+        assert precise.pinned(twin) == precise.pinned(module)
+        precise.check_pins(twin)
+        if kind == "fx":
+            assert precise.pinned(pickle.loads(pickle.dumps(module))) == precise.pinned(module)
+        assert not any(is_entry(value) for value in vars(precise.unpin(twin)).values())

@@ -49,7 +49,10 @@ def arguments(model: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, 
 
 def call(model: nn.Module, batch: Any) -> Any:
     """Call `model` on a copy of `batch`. Objects that cannot be copied, as caches, are put back."""
-    args, kwargs = copy_inputs(arguments(model, batch))
+    args, kwargs = arguments(model, batch)
+    if len(args) == 1 and not kwargs and _is_simple(args[0]):
+        return model(args[0].clone())  # The general way takes as long as a small model.
+    args, kwargs = copy_inputs((args, kwargs))
     objects = [
         leaf
         for leaf in leaves_in((args, kwargs))
@@ -85,6 +88,17 @@ def copy_inputs(value: Any) -> Any:
         elif tensor.requires_grad:
             copies[key] = _Computed.apply(copies[key].detach().requires_grad_(), [copies[key]])
     return map_tensors(lambda tensor: copies[id(tensor)], value, copy_all=True)
+
+
+def _is_simple(value: Any) -> bool:
+    """Whether `value` is a tensor of which `clone` keeps all that `copy_inputs` does."""
+    return (
+        type(value) is Tensor
+        and value.layout == torch.strided
+        and not (value.requires_grad or value.is_nested)
+        and value.is_contiguous()
+        and value.storage_offset() * value.element_size() % _ALIGNMENT == 0
+    )
 
 
 def _positions(model: nn.Module) -> int | None:

@@ -11,19 +11,22 @@ serving the original. Hence copies, pickles and DataParallel replicas get entrie
 A *feature* is a name with the entries that it needs. It is attached to a module with some data.
 """
 
+import contextlib
 import copy
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Mapping
 from types import MethodType
 from typing import Any
 
+import torch
 from torch.nn import Module
 
 ATTACHED = "_precise_attached"  # The attribute that holds each feature's data. Never edited.
 
 _Override = Callable[..., Any]  # Takes an `Owner`, then the method's arguments.
-_features: dict[str, Mapping[str, _Override]] = {}
+_features: dict[str, Mapping[str, _Override]] = {"rebuilds its children": {}}
 
 
 class Owner:
@@ -95,9 +98,42 @@ def is_entry(value: object) -> bool:
     return isinstance(value, MethodType) and isinstance(value.__self__, Owner)
 
 
-def restore(create: Callable[..., Module], args: tuple[Any, ...], data: dict[str, Any]) -> Module:
+def follow_rebuilding(root: Module) -> None:
+    """Call after attaching features under `root`, or taking them off.
+
+    A module of fx or TorchScript makes its children anew when it is copied, so it has to hand their
+    features on itself.
+    """
+    for module in reversed(list(root.modules())):
+        if _rebuilds(module):
+            attach(module, "rebuilds its children", True if _of_children(module) else None)
+
+
+def restore(
+    create: Callable[..., Module], args: tuple[Any, ...], by_path: dict[str, dict[str, Any]]
+) -> Module:
     # Stored pickles name this function: its path and signature must never change.
-    return _with_features(create(*args), data)
+    return _with_all(create(*args), by_path)
+
+
+def _rebuilds(module: Module) -> bool:
+    return isinstance(module, (torch.fx.GraphModule, torch.jit.ScriptModule))
+
+
+def _of_children(module: Module) -> dict[str, dict[str, Any]]:
+    children = module.named_modules(remove_duplicate=False) if _rebuilds(module) else ()
+    return {path: vars(m)[ATTACHED] for path, m in children if path and ATTACHED in vars(m)}
+
+
+def _by_path(module: Module) -> dict[str, dict[str, Any]]:
+    return {"": vars(module)[ATTACHED], **_of_children(module)}
+
+
+def _with_all(root: Module, by_path: dict[str, dict[str, Any]]) -> Module:
+    for path, data in by_path.items():
+        with contextlib.suppress(AttributeError):  # fx drops the children that it does not use.
+            _with_features(operator.attrgetter(path)(root) if path else root, data)
+    return root
 
 
 def _with_features(module: Module, data: dict[str, Any]) -> Module:
@@ -156,7 +192,7 @@ def _deepcopy(owner: Owner, memo: dict[int, Any]) -> Module:
     """For classes that copy themselves: those of fx and TorchScript leave attributes behind."""
     module = owner.get()
     result = type(module).__deepcopy__(module, memo)  # type: ignore[attr-defined]
-    return _with_features(result, copy.deepcopy(vars(module)[ATTACHED], memo))
+    return _with_all(result, copy.deepcopy(_by_path(module), memo))
 
 
 def _reduce_ex(owner: Owner, protocol: int) -> tuple[Any, ...]:
@@ -172,4 +208,4 @@ def _reduce_ex(owner: Owner, protocol: int) -> tuple[Any, ...]:
     recipe: Any = type(module).__reduce_ex__(module, protocol)
     create, args, *rest = recipe
     # Most classes put __dict__ in the state; fx.GraphModule puts it in the arguments.
-    return restore, (create, tuple(map(bare, args)), vars(module)[ATTACHED]), *map(bare, rest)
+    return restore, (create, tuple(map(bare, args)), _by_path(module)), *map(bare, rest)

@@ -26,6 +26,7 @@ class Snapshot:
     """
 
     def __init__(self, *roots: Any) -> None:
+        self.modules: list[nn.Module] = []
         self.tensors: list[Tensor] = []
         self._values: list[Callable[[], object]] = []
         self._structure: list[Callable[[], object]] = []
@@ -37,6 +38,7 @@ class Snapshot:
             if id(value) not in seen:
                 seen[id(value)] = value
                 if isinstance(value, nn.Module):
+                    self.modules.append(value)
                     reach = _REACH
                 elif _is_plain_object(value):
                     reach -= 1

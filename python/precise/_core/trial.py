@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .nested import tensors_in
+from .observer import Observer, written
 from .snapshot import Snapshot
 from .switches import Switches, tool
 from .undo import Region
@@ -49,7 +48,7 @@ class Trial(Region):
         """Go back to the start, without the hooks added since, for another run like the first."""
         self._snapshot.restore()
         self._switches.rewind()
-        self._set_gradients_aside()
+        self._prepare()
 
     def __enter__(self) -> "Trial":
         self._switches.__enter__()
@@ -59,15 +58,22 @@ class Trial(Region):
         self._switches.close()
 
     def _begin(self) -> None:
-        self._set_gradients_aside()
+        self._prepare()
         torch.set_grad_enabled(self._grad)
         if self._watch and not self._snapshot.is_complete:
-            _WriteWatcher(self._snapshot).__enter__()  # The switches take it off again.
+            Observer(self._observe).__enter__()  # The switches take it off again.
 
     def _end(self) -> None:
         self._snapshot.restore()
 
-    def _set_gradients_aside(self) -> None:
+    def _observe(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        for tensor in written(op, args, kwargs):
+            self.before_write(tensor)
+
+    def _prepare(self) -> None:
+        for module in self._snapshot.modules:
+            if isinstance(module, torch.nn.DataParallel):  # Replicas run unseen, in other threads.
+                module.device_ids = module.device_ids[:1]
         for tensor in self._snapshot.tensors:
             if not is_lazy(tensor) and tensor.is_leaf and tensor.grad is not None:
                 tensor.grad = None
@@ -99,28 +105,3 @@ def all_or_nothing(root: Any, write: Callable[[], object]) -> None:
     """Call `write` in a `Transaction`, for a caller that is not a `tool` itself."""
     with Transaction(root):
         write()
-
-
-class _WriteWatcher(TorchDispatchMode):
-    supports_higher_order_operators = True
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        super().__init__()
-        self._snapshot = snapshot
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Nothing is compiled in a trial, and skipping imports the compiler.
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        schema = getattr(func, "_schema", None)  # Higher-order ops have none.
-        if schema is not None and schema.is_mutable:
-            for index, argument in enumerate(schema.arguments):
-                if argument.alias_info is not None and argument.alias_info.is_write:
-                    value = args[index] if index < len(args) else kwargs.get(argument.name)
-                    for tensor in tensors_in(value):
-                        self._snapshot.before_write(tensor)
-        return func(*args, **kwargs)

@@ -13,20 +13,19 @@ written, so subclasses can call them.
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Literal, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from ._compile import call_while_compiling
-from ._nested import map_tensors, tensors_in
-from ._region import device_types
+from .._core import autocast
+from .._core.compiling import call_while_compiling
+from .._core.nested import map_tensors, tensors_in
 
 _Rule = torch.dtype | Literal["autocast", "widest"] | None
 _Policy = _Rule | Mapping[str, _Rule]
-_State = tuple[str, bool, torch.dtype]  # Device type, whether autocast is on, its dtype.
 _F = TypeVar("_F", bound=type[Function])
 
 
@@ -71,7 +70,8 @@ def autocast_function(cast_inputs: Any = None) -> Any:
                 'autocast_function: cast_inputs must be a floating dtype, "autocast", "widest", '
                 f"None, or a dict of these by argument name, got {rule!r}"
             )
-    return functools.partial(_decorate, policy=dict(cast_inputs) if by_name else cast_inputs)
+    policy = dict(cast_inputs) if by_name else cast_inputs
+    return lambda cls: _decorate(cls, policy)
 
 
 def _decorate(cls: Any, policy: _Policy) -> Any:
@@ -81,12 +81,27 @@ def _decorate(cls: Any, policy: _Policy) -> Any:
             f"its methods), got {cls!r}"
         )
     _Plan(cls, policy).check()
+    _warn_of_custom_fwd(cls)
     if not issubclass(cls, _AutocastFunction):
         # Last among the bases, so that a user's own `apply` reaches ours through super().
         cls.__bases__ = (*(b for b in cls.__bases__ if b is not Function), _AutocastFunction)
     cls._cast_inputs = policy  # type: ignore[attr-defined]
     _prepare(cls)
     return cls
+
+
+def _warn_of_custom_fwd(cls: type[Function]) -> None:
+    def is_custom_fwd(fn: Any) -> bool:
+        code = getattr(fn, "__code__", None)
+        return code is not None and code.co_filename == torch.amp.custom_fwd.__code__.co_filename
+
+    if is_custom_fwd(inspect.unwrap(cls.forward, stop=is_custom_fwd)):
+        warnings.warn(
+            f"autocast_function: {cls.__name__}.forward still has torch.amp.custom_fwd, whose "
+            "casts autograd does not see. Remove custom_fwd and custom_bwd, and give cast_inputs "
+            "to autocast_function.",
+            stacklevel=4,
+        )
 
 
 def _prepare(cls: Any) -> None:
@@ -104,7 +119,7 @@ class _TracedThrough(type(Function)):  # type: ignore[misc]
 
 
 class _AutocastFunction(Function):
-    _cast_inputs: ClassVar[_Policy]
+    _cast_inputs: ClassVar[_Policy] = None  # cloudpickle makes a class first, and fills it later.
     _plan: ClassVar["_Plan"]
     _twin: ClassVar[type[Function]]
 
@@ -120,7 +135,9 @@ class _AutocastFunction(Function):
         plan.warn_of_lost_gradients(args, kwargs)
 
         tensors = tensors_in((args, kwargs))
-        active = [kind for kind in device_types(tensors) if torch.is_autocast_enabled(kind)]
+        active = [
+            kind for kind in autocast.device_types(tensors) if torch.is_autocast_enabled(kind)
+        ]
         if plan.policy is None or not active:
             return cls._twin.apply(*args, **kwargs)
 
@@ -130,8 +147,8 @@ class _AutocastFunction(Function):
             _cast(value, plan.rule(plan.name_at(i)), active, widest) for i, value in enumerate(args)
         )
         kwargs = {k: _cast(value, plan.rule(k), active, widest) for k, value in kwargs.items()}
-        off = [(kind, False, torch.get_autocast_dtype(kind)) for kind in active]
-        return _call_under(off, lambda: cls._twin.apply(*args, **kwargs))
+        with autocast.under([(kind, False, None) for kind in active]):
+            return cls._twin.apply(*args, **kwargs)
 
 
 class _Plan:
@@ -228,19 +245,8 @@ def _cast(value: Any, rule: _Rule, active: list[str], widest: torch.dtype) -> An
     return map_tensors(cast, value)
 
 
-def _states(arguments: Any) -> tuple[_State, ...]:
-    return tuple(
-        (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-        for kind in device_types(tensors_in(arguments))
-    )
-
-
-def _call_under(states: Sequence[_State], fn: Callable[[], Any]) -> Any:
-    if not states:
-        return fn()
-    kind, enabled, dtype = states[0]
-    with torch.autocast(kind, dtype=dtype, enabled=enabled):
-        return _call_under(states[1:], fn)
+def _states(arguments: Any) -> tuple[autocast.State, ...]:
+    return autocast.states(autocast.device_types(tensors_in(arguments)))
 
 
 def _overrides(cls: type[Function], name: str) -> bool:
@@ -270,7 +276,8 @@ def _make_twin(cls: type[Function]) -> type[Function]:
         return user_setup_context(ctx, inputs, output)
 
     def backward(ctx: Any, *grads: Any) -> Any:
-        return _call_under(ctx._autocast_states, lambda: user_backward(ctx, *grads))
+        with autocast.under(ctx._autocast_states):
+            return user_backward(ctx, *grads)
 
     if _overrides(cls, "setup_context"):
         members["setup_context"] = staticmethod(setup_context)

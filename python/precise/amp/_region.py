@@ -1,37 +1,28 @@
 """Autocast regions whose devices come from tensors, not from a string."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ._compile import call_while_compiling
-
-
-def device_types(tensors: Iterable[Tensor]) -> list[str]:
-    """The device types of `tensors` that have an autocast, each once."""
-    kinds = {tensor.device.type: None for tensor in tensors}
-    return [kind for kind in kinds if has_autocast(kind)]
-
-
-@call_while_compiling  # torch 2.11 cannot trace it.
-def has_autocast(kind: str) -> bool:
-    return torch.amp.is_autocast_available(kind)
+from .._core.autocast import device_types, under
 
 
 def autocast(
-    module: nn.Module, dtype: torch.dtype | None = None
-) -> "contextlib._GeneratorContextManager[None]":
+    module: nn.Module, dtype: torch.dtype | None = None, enabled: bool = True
+) -> "_Region":
     """Open `torch.autocast` for every device type that `module` is on.
 
-    Use it as a context manager or as a decorator. The devices are those of the module's parameters
-    and buffers each time the region is entered, or the default device if it has none.
+    Use it as a context manager or as a decorator, as often as you like. The devices are those of
+    the module's parameters and buffers each time the region is entered, or the default device if
+    it has none.
 
     Args:
         module: The model that will run inside the region.
         dtype: `torch.bfloat16` or `torch.float16`. By default each device keeps its current
             autocast dtype: unless changed, bfloat16 on the CPU and float16 on CUDA.
+        enabled: With False, autocast is off inside for those devices.
 
     Example:
         >>> net = torch.nn.Linear(4, 2)
@@ -48,28 +39,31 @@ def autocast(
         raise ValueError(
             f"precise.autocast: dtype must be torch.bfloat16, torch.float16 or None, got {dtype!r}"
         )
-    return _region(module, dtype)
+    if not isinstance(enabled, bool):
+        raise TypeError(f"precise.autocast: enabled must be True or False, got {enabled!r}")
+    return _Region(module, dtype, enabled)
 
 
-@contextlib.contextmanager
-def _region(module: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
-    tensors = [*module.parameters(), *module.buffers()] or [torch.empty(0)]
-    kinds = device_types(tensors)
-    if not kinds:
-        raise ValueError(
-            f"precise.autocast: the module is on '{tensors[0].device.type}', which has no "
-            "autocast. Move it to the device that it will run on first."
-        )
-    with _nested_regions(kinds, dtype):
-        yield
+class _Region(contextlib.ContextDecorator):
+    def __init__(self, module: nn.Module, dtype: torch.dtype | None, enabled: bool) -> None:
+        self._module, self._dtype, self._enabled = module, dtype, enabled
+        self._open: list[contextlib.AbstractContextManager[None]] = []
 
+    def _recreate_cm(self) -> "_Region":
+        """For each call of a decorated function, which may come from any thread."""
+        return _Region(self._module, self._dtype, self._enabled)
 
-@contextlib.contextmanager
-def _nested_regions(kinds: list[str], dtype: torch.dtype | None) -> Iterator[None]:
-    # Recursion, because torch.compile cannot trace torch.autocast in an ExitStack.
-    with torch.autocast(kinds[0], dtype=dtype):
-        if len(kinds) == 1:
-            yield
-        else:
-            with _nested_regions(kinds[1:], dtype):
-                yield
+    def __enter__(self) -> None:
+        tensors = [*self._module.parameters(), *self._module.buffers()] or [torch.empty(0)]
+        kinds = device_types(tensors)
+        if self._enabled and not kinds:
+            raise ValueError(
+                f"precise.autocast: the module is on '{tensors[0].device.type}', which has no "
+                "autocast. Move it to the device that it will run on first."
+            )
+        region = under([(kind, self._enabled, self._dtype) for kind in kinds])
+        region.__enter__()
+        self._open.append(region)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._open.pop().__exit__(None, None, None)

@@ -1,15 +1,19 @@
+import collections
 import dataclasses
 import warnings
-from collections.abc import Iterable
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from ..amp._nested import tensors_in
+from .._core.batches import call
+from .._core.nested import tensors_in
+from .._core.switches import tool
+from .._core.trial import Transaction, Trial
+from ..pinning import pin, pinned
+from ._in_place import relied_on
 from ._lazy_srelu import channel_shape
 from ._srelu import SReLU
-from ._trial import call, only_argument, trial
 
 _M = TypeVar("_M", bound=nn.Module)
 
@@ -32,12 +36,14 @@ class _Call:
     negative_infinity: bool
 
 
+@tool
 def replace_activations(model: _M, example_inputs: Any, *, dim: int | None = None) -> _M:
     """Swap ReLU, LeakyReLU and PReLU modules for SReLUs that start as the same function.
 
     Each starts with thresholds ``(0, 1)`` and slopes ``(the old slope, 1)``, one set per channel.
     A module that is called at several widths gets one set for all. A module that cannot be
-    replaced faithfully stays, and a warning says why. If the model raises, nothing is replaced.
+    replaced faithfully stays, and a warning says why. If the model raises or you interrupt it,
+    nothing is replaced.
 
     Args:
         model: Changed in place. Make the optimizer afterwards.
@@ -59,24 +65,29 @@ def replace_activations(model: _M, example_inputs: Any, *, dim: int | None = Non
         warnings.warn(
             "replace_activations: the model has no ReLU, LeakyReLU or PReLU module. Calls of "
             "functions such as F.relu cannot be replaced.",
-            stacklevel=2,
+            stacklevel=3,
         )
         return model
 
     calls, output = _observe(model, example_inputs, names, dim)
     obstacles = {old: why for old in names if (why := _obstacle(old, calls[old]))}
+    owners = collections.Counter(id(p) for m in model.modules() for p in m.parameters(False))
+    for old in names:
+        if any(owners[id(parameter)] > 1 for parameter in old.parameters()):
+            obstacles[old] = "it shares its slope with another module"
     in_place = [old for old in names if old not in obstacles and getattr(old, "inplace", False)]
     for old in _needed_in_place(model, example_inputs, in_place, output):
         obstacles[old] = "the model relies on its changing its input in place"
     replacements = {old: _equivalent(old, calls[old]) for old in names if old not in obstacles}
     if obstacles:
         lines = "".join(f"\n  {names[old]}: {why}" for old, why in obstacles.items())
-        warnings.warn(f"replace_activations left these modules as they are:{lines}", stacklevel=2)
+        warnings.warn(f"replace_activations left these modules as they are:{lines}", stacklevel=3)
 
-    for name, old in list(model.named_modules(remove_duplicate=False)):
-        if name and old in replacements:
-            model.set_submodule(name, replacements[old])
-    _leave_fast_paths(model)
+    with Transaction(model):
+        for name, old in list(model.named_modules(remove_duplicate=False)):
+            if name and old in replacements:
+                model.set_submodule(name, replacements[old])
+        _leave_fast_paths(model)
     return cast(_M, replacements.get(model, model))
 
 
@@ -89,7 +100,7 @@ def _channel_dim(layer: nn.Module, rank: int) -> int:
 def _observe(
     model: nn.Module, inputs: Any, names: dict[nn.Module, str], dim: int | None
 ) -> tuple[dict[nn.Module, list[_Call]], Any]:
-    """Each activation's calls, and the model's output."""
+    """Each activation's calls, and the tensors of the model's output."""
     calls: dict[nn.Module, list[_Call]] = {activation: [] for activation in names}
     latest: dict[int, tuple[int, int]] = {}  # For each rank, a layer's channel dimension and size.
 
@@ -116,19 +127,18 @@ def _observe(
         return (1,) if x.dim() in (0, 1, 3) else channel_shape(x.shape, 1)
 
     def before_activation(activation: nn.Module, args: Any, kwargs: Any) -> None:
-        x = only_argument(args, kwargs)
+        (x,) = tensors_in((args, kwargs))
         infinite = not x.is_meta and bool(x.isneginf().any())
         calls[activation].append(_Call(parameter_shape(activation, x), x.device, x.dtype, infinite))
 
-    with trial(model) as undo:
+    with Trial(model):
         for module in model.modules():
             if module in names:
-                hook = module.register_forward_pre_hook(before_activation, with_kwargs=True)
-                undo.enter_context(hook)
+                module.register_forward_pre_hook(before_activation, with_kwargs=True)
             elif isinstance(module, _CONVOLUTIONS + _CHANNELS_SECOND + _CHANNELS_LAST):
-                undo.enter_context(module.register_forward_hook(after_layer))
-        model.eval()
-        return calls, call(model, inputs)
+                module.register_forward_hook(after_layer)
+        # Copies, since the model may return a buffer, which is about to be put back.
+        return calls, [tensor.clone() for tensor in tensors_in(call(model.eval(), inputs))]
 
 
 def _initial_slope(activation: nn.Module) -> float:
@@ -141,8 +151,14 @@ def _obstacle(activation: nn.Module, calls: list[_Call]) -> str | None:
     """Why no SReLU can stand in for `activation`."""
     if type(activation).forward not in [kind.forward for kind in _RECTIFIERS]:
         return f"{type(activation).__name__} has a forward of its own"
-    if activation._forward_hooks or activation._forward_pre_hooks:
+    if "forward" in vars(activation) or type(activation).__call__ is not nn.Module.__call__:
+        return "its forward has been replaced or wrapped"
+    hooks = [value for name, value in vars(activation).items() if name.endswith("_hooks")]
+    if any(hooks) or any(p._backward_hooks for p in activation.parameters()):
         return "it has hooks, which would be lost"
+    held = [name for name, _ in (*activation.named_parameters(), *activation.named_buffers())]
+    if held != ["weight"] * isinstance(activation, nn.PReLU):
+        return "it holds tensors that an SReLU has no place for"
     if not calls:
         return "the example inputs did not reach it in eval mode"
     if not all(c.dtype.is_floating_point for c in calls):
@@ -158,31 +174,21 @@ def _obstacle(activation: nn.Module, calls: list[_Call]) -> str | None:
 
 
 def _needed_in_place(
-    model: nn.Module, inputs: Any, activations: list[Any], output: Any
+    model: nn.Module, inputs: Any, activations: list[Any], output: list[Tensor]
 ) -> list[nn.Module]:
-    """Those of the in-place `activations` whose overwriting of their input shows in the output."""
-
-    def matter(suspects: Iterable[Any]) -> bool:
-        with trial(model) as undo:
-            for activation in suspects:
-                undo.callback(setattr, activation, "inplace", activation.inplace)
-                activation.inplace = False
-            model.eval()
-            actual, expected = tensors_in(call(model, inputs)), tensors_in(output)
-        try:  # Not bit for bit, since some kernels differ from run to run.
-            torch.testing.assert_close(actual, expected, equal_nan=True)
-        except AssertionError:
-            return True
-        return False
-
-    if not activations or not matter(activations):
+    """Those of the in-place `activations` that have to go on overwriting their input."""
+    if not activations:
         return []
-    # Two of them may overwrite one tensor, so those found harmless stay out of place.
-    harmless: list[Any] = []
-    for activation in activations:
-        if not matter([*harmless, activation]):
-            harmless.append(activation)
-    return [activation for activation in activations if activation not in harmless]
+    needed = relied_on(model, inputs, activations)
+    with Trial(model):  # A read that is no op, such as NumPy's, shows only in the output.
+        for activation in activations:
+            activation.inplace = activation in needed
+        actual = tensors_in(call(model.eval(), inputs))
+        try:  # Not bit for bit, since some kernels differ from run to run.
+            torch.testing.assert_close(actual, output, equal_nan=True)
+        except AssertionError:
+            return activations
+    return [activation for activation in activations if activation in needed]
 
 
 def _equivalent(old: nn.Module, calls: list[_Call]) -> SReLU:
@@ -194,6 +200,9 @@ def _equivalent(old: nn.Module, calls: list[_Call]) -> SReLU:
     if isinstance(old, nn.PReLU):
         with torch.no_grad():
             new.alpha_l.copy_(old.weight.reshape(shape if old.weight.numel() > 1 else ()))
+        new.requires_grad_(old.weight.requires_grad)
+        if pinned(old):
+            pin(new)
     return new.train(old.training)
 
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._core.compiling import call_while_compiling
 from ..functional import rotary
 from ..pinning import pin
+from ._off_meta import FillsItself
 
 
-class Rotary(torch.nn.Module):
+class Rotary(FillsItself):
     """Turn pair ``i`` of the first ``dim`` features by the angle ``position * inv_freq[i]``.
 
     ``inv_freq`` is a pinned float64 buffer, saved in the ``state_dict``. Angles, tables and the
@@ -67,21 +71,31 @@ class Rotary(torch.nn.Module):
             self.register_buffer("inv_freq", storage)
         pin(self, "inv_freq")
         self.reset_parameters()
+        self._note_device()
 
     def reset_parameters(self) -> None:
-        """Restore the initial frequencies, as is needed after ``to_empty``."""
-        if self.inv_freq.is_meta:
-            return
-        values = self._given_inv_freq
-        if values is None:
-            values = [self.base ** (-i / self.dim) for i in range(0, self.dim, 2)]
-        elif not values:
+        """Restore the initial frequencies."""
+        if self._given_inv_freq == [] and not self.inv_freq.is_meta:
             raise RuntimeError(
                 "Rotary: inv_freq was given as a meta tensor, so its values are unknown; give a "
                 "list or a CPU tensor instead, or load a checkpoint"
             )
-        with torch.no_grad():
-            self.inv_freq.copy_(torch.tensor(values, dtype=torch.float64, device="cpu"))
+        self._fill("inv_freq")
+
+    def _fill(self, name: str) -> None:
+        if name != "inv_freq" or self.inv_freq.is_meta:
+            return
+        values = self._given_inv_freq
+        if values is None:
+            values = [self.base ** (-i / self.dim) for i in range(0, self.dim, 2)]
+        with torch.no_grad():  # Unknown frequencies must not pass for known ones.
+            self.inv_freq.copy_(torch.tensor(values or math.nan, dtype=torch.float64, device="cpu"))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        is_assigned = args[0].get("assign_to_params_buffers")
+        if is_assigned and self.inv_freq.is_meta and prefix + "inv_freq" not in state_dict:
+            self.to_empty(device="cpu")  # The rest of the model is leaving the meta device.
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def tables(self, positions: Tensor | float) -> tuple[Tensor, Tensor]:
         """``(cos, sin)``, each ``[*positions.shape, dim / 2]``, for :func:`precise.rotary`.
@@ -120,6 +134,8 @@ class Rotary(torch.nn.Module):
                 f"x.shape[:-1] = {list(x.shape[:-1])}; use [S] or [B, 1, S] for [B, H, S, D], and "
                 "[S, 1] or [B, S, 1] for [B, S, H, D]"
             )
+        if isinstance(positions, Tensor) and _may_be_per_sample(positions.shape, x.shape[:-1]):
+            _warn_of_ambiguous_positions()
         cos, sin = self.tables(positions)
         return rotary(x, cos, sin, self.interleaved)
 
@@ -151,3 +167,20 @@ def _default_device_is_meta() -> bool:
 def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size == full or size == 1 for size, full in pairs)
+
+
+def _may_be_per_sample(shape: Sequence[int], target: Sequence[int]) -> bool:
+    """Whether the first dimension of positions has the batch's size, but broadcasts to another."""
+    if not 2 <= len(shape) < len(target) or (shape[-1] == 1 and target[-1] != 1):  # As [S, 1] does.
+        return False
+    return shape[0] != 1 and shape[0] == target[0]
+
+
+@call_while_compiling
+def _warn_of_ambiguous_positions() -> None:
+    warnings.warn(
+        "Rotary: the axis of positions is ambiguous. Their first dimension has the size of x's "
+        "batch, but they broadcast from the right, so [B, S] positions would go to the heads of "
+        "[B, H, S, D]. Pass [B, 1, S] for one row per sample, or [1, H, S] for one per head.",
+        stacklevel=5,
+    )

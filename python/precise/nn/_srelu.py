@@ -4,6 +4,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
+
+from ._off_meta import FillsItself
+
+PARAMETERS = ("threshold_l", "threshold_r", "alpha_l", "alpha_r")
 
 
 def _shape(normalized_shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -28,7 +33,7 @@ def _sides(name: str, value: float | Sequence[float], left_sign: int) -> tuple[f
     raise TypeError(f"SReLU: {name} must be a number or a (left, right) pair, got {value!r}")
 
 
-class SReLU(torch.nn.Module):
+class SReLU(FillsItself):
     """:func:`precise.srelu` with learned thresholds and slopes.
 
     Args:
@@ -65,16 +70,34 @@ class SReLU(torch.nn.Module):
         self.alpha_l = parameter()
         self.alpha_r = parameter()
         self.reset_parameters()
+        self._note_device()
 
     def reset_parameters(self) -> None:
-        parameters = self.threshold_l, self.threshold_r, self.alpha_l, self.alpha_r
-        for parameter, value in zip(parameters, self._initial, strict=True):
-            torch.nn.init.constant_(parameter, value)
+        for name in PARAMETERS:
+            self._fill(name)
+
+    def _fill(self, name: str) -> None:
+        if name in PARAMETERS:  # A subclass may have more.
+            with torch.no_grad():
+                getattr(self, name).fill_(self._initial[PARAMETERS.index(name)])
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole `if`)
+            if isinstance(x, Proxy) and _is_leaf(self, x):
+                return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x,), {})
         return torch.ops.precise.srelu(
             x, self.threshold_l, self.threshold_r, self.alpha_l, self.alpha_r
         )
 
     def extra_repr(self) -> str:
         return str(self.normalized_shape)
+
+
+def _is_leaf(module: SReLU, x: Proxy) -> bool:
+    """Whether torch.fx can record `module` as one call, as it does the ReLU that it stands in for.
+
+    Tools find nodes by module name. Anything around `forward` has been traced, and would run twice.
+    """
+    is_bare = type(module).forward is SReLU.forward and "forward" not in vars(module)
+    has_hooks = module._forward_hooks or module._forward_pre_hooks
+    return is_bare and not has_hooks and getattr(x.tracer, "root", module) is not module

@@ -48,10 +48,7 @@ def pin(module: _M, *selectors: Selector, dtype: torch.dtype | None = None) -> _
     targets = [(slot, _target_dtype(slot, dtype)) for slot in slots]
     for slot in slots:
         check_can_pin("pin", slot.owner)
-    if all(slot.tensor is not None and slot.tensor.dtype == d for slot, d in targets):
-        repin(module, targets)
-    else:  # A conversion can fail half way, as on a device without float64.
-        all_or_nothing(module, lambda: repin(module, targets))
+    all_or_nothing(module, lambda: repin(module, targets))
     return module
 
 
@@ -73,13 +70,10 @@ def unpin(module: _M, *selectors: Selector) -> _M:
     slots = select("unpin", module, selectors, pins, "pinned tensor", lambda s: bool(matches[s]))
 
     def release() -> None:
-        unwiden(module, named, slots)
         update_pins((slot.owner, slot.attribute, None) for slot in slots)
+        unwiden(module, named, slots)
 
-    if widened:
-        all_or_nothing(module, release)
-    else:
-        release()
+    all_or_nothing(module, release)
     return module
 
 

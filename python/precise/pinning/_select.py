@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from .._core.instance import follow_rebuilding
 from .._core.tensors import qualify
 from ._guard import convert, get_pins, own_tensors, update_pins
 
@@ -52,6 +53,7 @@ def repin(module: Module, targets: Sequence[tuple[Slot, torch.dtype]], keep: boo
         convert(module, changes)
     if keep:
         update_pins((slot.owner, slot.attribute, dtype) for slot, dtype in targets)
+    follow_rebuilding(module)
 
 
 def select(
