@@ -4,6 +4,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import precise
 from oracle import assert_same_bits
+from precise._ops import OPS
 from samples import SAMPLES, each_sample, value_and_grads
 
 each_low_dtype = pytest.mark.parametrize("low", [torch.float16, torch.bfloat16], ids=str)
@@ -25,7 +26,7 @@ def test_srelu_casts_x_and_never_its_parameters(device, low, dtype):
 
 
 @each_low_dtype
-@pytest.mark.parametrize("name", ["rotary_partial", "linear", "cast"])
+@pytest.mark.parametrize("name", ["rotary_partial", "linear", "rms_norm", "cast"])
 def test_high_precision_ops_are_untouched_to_second_order(device, low, name):
     tensors = SAMPLES[name].tensors(device, torch.float32, torch.float32)
 
@@ -84,15 +85,12 @@ def test_the_cuda_key_on_fake_tensors(sample, low):
             torch.set_autocast_enabled("cuda", False)
             torch.set_autocast_dtype("cuda", previous)
     assert y.device.type == "cuda"
-    assert y.dtype == (low if sample.name == "srelu" else plain.dtype)
+    assert y.dtype == (low if OPS[sample.name].narrowed else plain.dtype)
     assert on_cpu.dtype == plain.dtype
 
 
 @pytest.mark.parametrize("key", ["CPU", "CUDA", "XPU", "MPS", "PrivateUse1"])
-@pytest.mark.parametrize(
-    "name",
-    ["cast", *(op + end for op in ("srelu", "rotary", "linear") for end in ("", "_backward"))],
-)
+@pytest.mark.parametrize("name", OPS)
 def test_every_op_has_every_autocast_key(name, key):
     op = getattr(torch.ops.precise, name).default
     assert op.has_kernel_for_dispatch_key(getattr(torch.DispatchKey, f"Autocast{key}"))

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import precise
 from oracle import assert_same_bits
-from samples import OTHER_DEVICE, SAMPLES, each_sample, value_and_grads
+from samples import OTHER_DEVICE, SAMPLES, each_sample, recorded_calls, value_and_grads
 
 
 @each_sample
@@ -178,6 +178,7 @@ def test_without_grad(device, sample, mode):
         ("rotary_halves", [2], [0, 1, 2]),
         ("linear", [0, 2], [1]),
         ("linear", [1], [0, 1]),
+        ("rms_norm", [0], [0, 1]),
         ("cast", [0], []),
     ],
 )
@@ -225,17 +226,8 @@ def test_node_creation_hooks_see_our_nodes():
 @each_sample
 def test_the_formula_for_other_devices(sample):
     tensors = sample.tensors("cpu")
-    calls = []
-
-    class Record(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **kwargs or {})
-            if op.namespace == "precise":
-                calls.append((result, op.redispatch(OTHER_DEVICE, *args, **kwargs or {})))
-            return result
-
-    with Record():
-        value_and_grads(sample, tensors)
+    calls = recorded_calls(lambda: value_and_grads(sample, tensors))
     assert len(calls) == (1 if sample.name == "cast" else 2)
-    for fused, composite in calls:
-        assert_close(composite, fused)
+    for op, args, kwargs, result in calls:
+        with torch.no_grad():
+            assert_close(op.redispatch(OTHER_DEVICE, *args, **kwargs), result)

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import precise
 from oracle import assert_same_bits
-from samples import SAMPLES, each_sample, value_and_grads
+from samples import CALLS, SAMPLES, each_sample, value_and_grads
 
 pytestmark = pytest.mark.not_emulated
 
@@ -22,12 +22,13 @@ class EveryOp(torch.nn.Module):
         super().__init__()
         self.linear = torch.nn.Linear(8, 6, device=device, dtype=torch.float64)
         self.srelu = precise.nn.SReLU(6, device=device)
+        self.norm = precise.nn.RMSNorm(6, 0.01, device=device)
         self.tables = torch.nn.ParameterList(torch.randn(3, device=device) for _ in range(2))
 
     def forward(self, x):
         x = self.srelu(precise.linear(x, self.linear.weight, self.linear.bias))
         x = precise.rotary(precise.srelu(x, -0.5, alpha_r=2), self.tables[0], self.tables[1], True)
-        return precise.cast(x, torch.float16)
+        return precise.cast(self.norm(x), torch.float16)
 
 
 def assert_same_run(function, model, x):
@@ -44,20 +45,14 @@ def test_opcheck(device, sample):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", ["srelu", "rotary", "linear"])
+@pytest.mark.parametrize("name", [name for name in CALLS if name.endswith("_backward")])
 @pytest.mark.parametrize("everything", [True, False])
 def test_opcheck_of_backward_ops(device, name, everything):
-    sample = SAMPLES[{"srelu": "srelu_channels", "rotary": "rotary_halves"}.get(name, name)]
-    tensors = sample.tensors(device)
-    grad = torch.randn_like(sample(*tensors), requires_grad=True)
-    mask = [True, *[everything] * (len(tensors) - 1)]
-    arguments = {
-        "srelu": tensors,
-        "rotary": [*tensors, False, torch.float64],
-        "linear": [*tensors[:2], torch.float64, torch.float64],
-    }[name]
-    op = getattr(torch.ops.precise, f"{name}_backward").default
-    assert set(torch.library.opcheck(op, (grad, *arguments, mask)).values()) == {"SUCCESS"}
+    *arguments, mask = CALLS[name](device)[0]
+    arguments = [a.detach().requires_grad_() if torch.is_tensor(a) else a for a in arguments]
+    mask = [True, *[everything] * (len(mask) - 1)]
+    op = getattr(torch.ops.precise, name).default
+    assert set(torch.library.opcheck(op, (*arguments, mask)).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -17,6 +17,7 @@ import precise
 from oracle import assert_same_bits
 from precise._ops import OPS, _dtensor
 from ranks import RANKS, assert_passes, loopback_environment
+from samples import CALLS
 
 pytest.importorskip("torch.distributed.tensor", exc_type=ImportError)
 
@@ -243,6 +244,44 @@ def cast_and_linear():
     check_op(precise.linear, [x, weight], [[Shard(2)]], collectives=2, result=[Replicate()])
 
 
+def rms_norm_by_batch_and_sequence():
+    torch.manual_seed(0)
+    # Each row's mean square and eps add up to 4, so that the root is exact.
+    x, weight = torch.randint(2, (4, 3, 8)).to(BF16) * 2 - 1, eighths(8)
+    for dim, out_dtype in itertools.product(range(2), [None, F64]):
+        op = functools.partial(precise.rms_norm, eps=3, out_dtype=out_dtype)
+        check_op(op, [x, weight], [[Shard(dim)]])
+        check_op(op, [x, weight], [[Shard(dim)]], grads=[0])
+        check_op(op, [x], [[Shard(dim)]])
+    check_op(op, [x, weight], [[Shard(2)]], collectives=2, result=[Replicate()])
+
+
+def lists_of_tensors_are_placed_one_by_one():
+    def sharded(arguments, placements):
+        def place(tensor, placement):
+            return distribute_tensor(tensor, mesh(), [placement if tensor.dim() else Replicate()])
+
+        lists = [list(map(place, tensors, placements)) for tensors in arguments[:7]]
+        return [*lists, *(place(a, None) if torch.is_tensor(a) else a for a in arguments[7:])]
+
+    def arguments():
+        """With float32 moments there is no noise, which would depend on the shards."""
+        args = list(CALLS["adamw_"]("cpu")[0])
+        args[1] = [torch.linspace(-1, 2, g.numel()).view_as(g) for g in args[1]]
+        args[3:6] = [[moment.float() for moment in moments] for moments in args[3:6]]
+        return args
+
+    plain, placed = arguments(), sharded(arguments(), [Shard(1), Replicate()])
+    placed[1] = sharded(arguments(), [Replicate(), Shard(0)])[1]  # the gradients come to the rest
+    for args in plain, placed:
+        torch.ops.precise.adamw_(*args)
+    for actual, expected in zip(placed[:6], plain[:6], strict=True):
+        torch.testing.assert_close([*map(whole, actual)], expected, rtol=0, atol=0)
+    placed[2] = sharded(arguments(), [Replicate(), Replicate()])[2]
+    with pytest.raises(RuntimeError, match="remainders is written in place, so it must be placed"):
+        torch.ops.precise.adamw_(*placed)
+
+
 def sharded_module_trains_under_autocast_and_compiled():
     x = srelu_inputs()[0].float()
     for dim, compiled in (1, False), (2, False), (2, True):
@@ -276,6 +315,8 @@ SCENARIOS = [
     rotary_by_batch_head_and_sequence,
     rotary_gathers_sharded_features,
     cast_and_linear,
+    rms_norm_by_batch_and_sequence,
+    lists_of_tensors_are_placed_one_by_one,
     sharded_module_trains_under_autocast_and_compiled,
 ]
 

@@ -38,6 +38,20 @@ def test_rotary(device):
     assert grad_cos.tolist() == [512] * 32
 
 
+def test_rms_norm(device):
+    x, weight = huge(device, 64), torch.full((64,), 3.0, device=device)
+    assert precise.rms_norm(x, weight, 12)[-65:, 0].tolist() == [0] + [1.5] * 64
+    grad_x, grad_weight = torch.ops.precise.rms_norm_backward(x, x, weight, 12, [True] * 2)
+    assert grad_x[-65:, 0].tolist() == [0] + [1.125] * 64
+    assert grad_weight.tolist() == [64] * 64
+
+
+def test_linear_with_a_huge_weight(device):
+    weight = huge(device, 64)
+    y = precise.linear(weight[-1], weight, out_dtype=torch.float32)
+    assert y[-65:].tolist() == [0] + [256] * 64
+
+
 def test_cast_and_linear(device):
     x = huge(device, 64)
     assert precise.cast(x, torch.float16).view(-1)[-4097:].tolist() == [0] + [2] * 4096

@@ -31,6 +31,7 @@ CALLS = {
     "srelu_parameters": (precise.srelu, [(6,), (2, 1), (1, 1, 1, 6), ()]),
     "rotary": (precise.rotary, [(3,), (2, 3)]),
     "linear": (precise.linear, [(5, 6), (5,)]),
+    "rms_norm": (precise.rms_norm, [(6,)]),
     "cast": (lambda x: precise.cast(x, torch.bfloat16), []),
 }
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import oracle
@@ -59,6 +59,92 @@ def test_several_slabs_of_a_transposed_input(device, leading, outputs, dtype):
     x = torch.randn(*reversed(leading), 120).to(device, dtype).transpose(0, -2)
     layer = torch.nn.Linear(120, outputs, device=device, dtype=torch.float64)
     check(x, layer.weight, layer.bias, torch.randn(*leading, outputs).to(device, dtype))
+
+
+WEIGHTS = {
+    "dense": lambda weight: weight,
+    "transposed": lambda weight: weight.T.contiguous().T,  # as in GPT-2's Conv1D
+    "row_gaps": lambda weight: torch.cat([weight[:, :3], weight], 1)[:, 3:],
+    "transposed_gaps": lambda weight: torch.cat([weight[:1], weight]).T.contiguous().T[1:],
+    "gaps": lambda weight: torch.stack([weight, weight], -1)[..., 1],
+    "expanded": lambda weight: weight[:1].expand_as(weight),
+}
+each_weight = pytest.mark.parametrize("layout", WEIGHTS.values(), ids=WEIGHTS)
+each_narrow_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+def check_exactly(device, rows, inputs, outputs, dtypes, layout):
+    """Sums of small integers are exact in any order, so one misplaced term shows."""
+    shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
+    x, weight, bias, grad = (
+        torch.randint(-4, 5, shape).to(device, dtype)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    )
+    leaves = [t.requires_grad_() for t in (x, layout(weight), bias)]
+    y = precise.linear(*leaves, out_dtype=grad.dtype)
+    actual = y, *torch.autograd.grad(y, leaves, grad)
+    x, weight, bias, g = map(exact, [*leaves, grad])
+    expected = x @ weight.T + bias, g @ weight, g.T @ x, g.sum(0)
+    for result, value, like in zip(actual, expected, [grad, *leaves], strict=True):
+        # Float32 holds these sums, so `to` rounds once.
+        assert torch.equal(result.cpu(), torch.from_numpy(value).to(like.dtype)), (rows, inputs)
+
+
+@each_weight
+@each_narrow_dtype
+def test_every_small_number_of_rows_on_a_16_bit_weight(device, dtype, layout):
+    for rows in [*range(1, 41), 127, 128, 129]:
+        x_dtype = dtype if rows % 2 else torch.float32
+        sizes = rows, 61 + 3 * rows, 90 - rows % 41
+        check_exactly(device, *sizes, [x_dtype, dtype, dtype, torch.float32], layout)
+
+
+@pytest.mark.not_emulated
+@pytest.mark.parametrize("layout", ["dense", "transposed", "gaps"])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(1, 4099, 301), (7, 65, 9001), (600, 531, 517), (150, 9001, 3), (3001, 70, 5)],
+)
+def test_many_tiles_of_a_16_bit_weight(device, rows, inputs, outputs, layout):
+    for dtypes in [torch.bfloat16] * 4, [torch.float16] * 2 + [torch.float32] * 2:
+        check_exactly(device, rows, inputs, outputs, dtypes, WEIGHTS[layout])
+
+
+@settings(max_examples=60)
+@given(data=st.data())
+def test_a_16_bit_weight_of_any_strides(device, data):
+    dtype = data.draw(st.sampled_from([torch.float16, torch.bfloat16]))
+    dtypes = st.sampled_from([dtype, torch.float32])
+    leading = data.draw(strategies.shapes(max_rank=2, max_size=40))
+    inputs, outputs = data.draw(st.integers(60, 200)), data.draw(st.integers(1, 100))
+    weight = data.draw(strategies.tensors((outputs, inputs), dtype, device))
+    x, bias, grad = (
+        data.draw(strategies.tensors(shape, data.draw(dtypes), device))
+        for shape in [(*leading, inputs), (outputs,), (*leading, outputs)]
+    )
+    check(x, weight, data.draw(st.sampled_from([bias, None])), grad)
+
+
+@each_narrow_dtype
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+@pytest.mark.parametrize("rows", [1, 200])
+def test_a_float32_x_or_gradient_is_not_narrowed(device, rows, layout, dtype):
+    x = torch.full((rows, 96), 1 + 2**-23, device=device, requires_grad=True)
+    y = precise.linear(x, WEIGHTS[layout](torch.eye(96, dtype=dtype, device=device)))
+    assert torch.equal(y, x)
+    assert torch.equal(torch.autograd.grad(y, x, x)[0], x)
+
+
+@each_narrow_dtype
+@each_weight
+@pytest.mark.parametrize("rows", [3, 200])
+def test_non_finite_values_reach_only_their_own_results(device, rows, layout, dtype):
+    """A vector that reads past the end of a row must not multiply what it finds there."""
+    x, weight = (torch.ones(n, 67, dtype=dtype, device=device) for n in (rows, 35))
+    x[1, 0], weight[2, 0], weight[4, -1] = math.inf, math.nan, -math.inf
+    weight = layout(weight)
+    expected = (x.double()[:, None] * weight.double()).sum(-1).float()
+    oracle.assert_same_bits(precise.linear(x, weight, out_dtype=torch.float32), expected)
 
 
 def test_result_and_gradient_are_rounded_once(device):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import precise
-from oracle import assert_same_bits
+from oracle import DTYPES, assert_same_bits
 from precise import _native
 from precise._build import sources
 from samples import Sample, value_and_grads
@@ -22,6 +22,8 @@ LARGE = {
     "wide_columns": Sample("srelu", ((2100, 2100), *[(2100,)] * 4)),
     "general": Sample("srelu", ((3, 70_001), (70_001,), (1,), (3, 1), ())),
     "rotary": Sample("rotary", ((50, 70, 64), (70, 32), (32,))),
+    "rms_norm": Sample("rms_norm", ((3001, 130), (130,))),
+    "rms_norm_long_rows": Sample("rms_norm", ((3, 70_001), (70_001,))),
 }
 
 
@@ -46,6 +48,26 @@ def test_the_number_of_threads_changes_no_bit(sample, dtype):
     for first, *others in zip(*runs, strict=True):
         for other in others:
             assert_same_bits(other, first)
+
+
+@pytest.mark.skipif(
+    not torch.backends.mkl.is_available(), reason="another BLAS has its own threads"
+)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(2000, 256, 4), (1, 700, 1500), (9, 5000, 40), (300, 530, 290), (40, 30, 20)],
+)
+def test_the_number_of_threads_changes_no_bit_of_linear(rows, inputs, outputs, dtype):
+    options = {"out_dtype": torch.promote_types(dtype, torch.float32)}  # which shows the last bits
+    sample = Sample("linear", ((rows, inputs), (outputs, inputs), (outputs,)), options)
+    x, weight, bias = sample.tensors("cpu", dtype, dtype)
+    for tensors in [x, weight, bias], [x.to(options["out_dtype"]), weight.T.contiguous().T, bias]:
+        runs = []
+        for count in 1, 2, 3:
+            with threads(count):
+                runs.append(value_and_grads(sample, tensors))
+        assert all(all(map(torch.equal, run, runs[0])) for run in runs[1:])
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
@@ -115,10 +137,10 @@ def test_each_lesser_instruction_set(isa):
     if order.index(isa) >= order.index(_native.module.instruction_set):
         pytest.skip(f"{isa} is in use already, or this processor lacks it")
     here = Path(__file__)
-    tests = [str(here.with_name(f"test_{op}.py")) for op in ("srelu", "rotary", "cast")]
+    tests = [str(here.with_name(f"test_{op.name}.py")) for op in (sources.CSRC / "ops").iterdir()]
     tests.append(f"{here}::test_the_instruction_set_follows_torch")
     result = subprocess.run(
-        [sys.executable, "-m", "pytest", "-qx", "-k", "not cuda", *tests],
+        [sys.executable, "-m", "pytest", "-qx", "-k", "not (cuda or compile or opcheck)", *tests],
         env={**os.environ, "ATEN_CPU_CAPABILITY": isa.replace("baseline", "default")},
         capture_output=True,
         text=True,
@@ -186,3 +208,47 @@ def test_linear_scratch_does_not_grow_with_the_rows():
     # A 4 MiB slab, and a quarter of its wide x again to make the narrow x contiguous.
     with threads(1):  # the profiler sees no other thread's memory
         assert max(scratch(2**17), scratch(2**20)) < 1.3 * 2**22
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_linear_takes_under_16_mib_beside_a_16_bit_weight():
+    """By the process's peak, which also counts other threads and what the kernels allocate."""
+    script = """
+import torch, precise
+from pathlib import Path
+def peak():
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
+def run(weight, rows, dtype):
+    x = torch.ones(rows, weight.shape[1], dtype=dtype)
+    y = precise.linear(x, weight, out_dtype=torch.float32)
+    torch.ops.precise.linear_backward(y, None, weight, dtype, None, [True, False, False])
+torch.set_num_threads(2)
+weight = torch.ones(4096, 4096, dtype=torch.bfloat16)  # 64 MiB in float32
+run(weight[:600, :600], 200, torch.bfloat16)  # BLAS loads its code and buffers
+before = peak()
+for view in weight, weight.T, weight.view(torch.float16), weight.view(4096, -1, 2)[..., 0]:
+    for rows, dtype in (1, view.dtype), (20, torch.float32), (130, view.dtype):
+        run(view, rows, dtype)
+print(peak() - before)
+"""
+    # Without this, malloc would keep what it was given back, and count it as in use.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    assert float(subprocess.check_output([sys.executable, "-c", script], env=environment)) < 16
+
+
+@pytest.mark.parametrize("shape", [(2048, 2048), (60_000, 64), (64, 60_000)], ids=str)
+@pytest.mark.parametrize("rows", [2, 130])
+def test_linears_weight_gradient_takes_little_scratch(rows, shape):
+    weight, x = (torch.ones(n, shape[1], dtype=torch.bfloat16) for n in (shape[0], rows))
+    grad, mask = torch.ones(rows, shape[0]), [False, True, True]
+    backward = torch.ops.precise.linear_backward
+    with threads(1):
+        peak = peak_bytes(lambda: backward(grad, x, weight, x.dtype, x.dtype, mask))
+    assert peak - weight.nbytes < weight.nbytes  # a float32 copy would be twice its size
+
+
+def test_rms_norm_allocates_little_but_its_results():
+    x, weight = torch.ones(2048, 3, 512, dtype=torch.bfloat16)[:, 1], torch.ones(512)
+    assert peak_bytes(lambda: precise.rms_norm(x, weight)) == x.nbytes
+    backward = torch.ops.precise.rms_norm_backward
+    assert peak_bytes(lambda: backward(x, x, weight, None, [True] * 2)) < 1.1 * x.nbytes

@@ -109,13 +109,6 @@ def test_large_samples_with_parameters_of_mixed_shapes(device):
     check(x, [make_parameters(shape, device)[k] for k, shape in enumerate(shapes)], grad)
 
 
-def test_a_parameter_whose_storage_was_freed(device):
-    x, alpha = torch.ones(2, device=device), torch.ones(2, device=device)
-    alpha.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match=r"shape \(2,\) has been freed"):
-        precise.srelu(x, alpha_r=alpha)
-
-
 def test_each_subset_of_gradients(device):
     x, grad = torch.randn(2, 40, 12, device=device)
     parameters = make_parameters(12, device)
@@ -192,6 +185,15 @@ def test_equal_terms_do_not_drift(device, parameter_shape):
     """Equal terms make every rounding of a running sum err the same way."""
     x = torch.full((2**16, 8), 1.7, device=device)
     check(x, make_parameters(parameter_shape, device), torch.full_like(x, 0.1))
+
+
+def test_the_bounds_hold_up_to_the_end_of_the_documented_range(device):
+    parameters = [torch.tensor([v], device=device) for v in (-1.6e38, -1.5e38, 0.5, 1)]
+    x = torch.tensor([1.5e38, -3e38], device=device)  # x - t is 3e38
+    check(x, parameters, torch.ones_like(x))
+    x = torch.full((4,), 1.5, device=device)
+    parameters = [torch.tensor([v], device=device) for v in (-1.0, 1.0, 0.5, 1.0)]
+    check(x, parameters, torch.full_like(x, 8e37))  # the gradients add up to 3.2e38
 
 
 @each_dtype

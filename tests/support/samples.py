@@ -1,11 +1,14 @@
 """One small call of each op in each of its forms, for the tests that all ops share."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import precise
+from precise._ops import OPS
 
 
 @dataclass(frozen=True)
@@ -57,3 +60,54 @@ def value_and_grads(function, tensors):
     y = function(*tensors)
     weights = torch.linspace(-1, 2, y.numel(), device=y.device).view(y.shape).to(y.dtype)
     return [y, *torch.autograd.grad(y, tensors, weights)]
+
+
+def recorded_calls(function):
+    """Each call of one of our ops that `function` makes: the op, its arguments and its result."""
+    calls = []
+
+    class Record(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **kwargs or {})
+            if op.namespace == "precise":
+                calls.append((op, args, kwargs or {}, result))
+            return result
+
+    with Record():
+        function()
+    return calls
+
+
+def _call_of(sample, index, device):
+    tensors = sample.tensors(device)
+    return recorded_calls(lambda: value_and_grads(sample, tensors))[index][1:3]
+
+
+def _adamw_call(device):
+    def tensors(dtype):
+        return [torch.ones(shape, dtype=dtype, device=device) for shape in [(2, 3), (5,)]]
+
+    state = map(tensors, [torch.bfloat16, torch.float32, torch.int16, *[torch.bfloat16] * 3])
+    *steps, lr, scale, found_inf = (
+        torch.tensor(v, device=device) for v in (1.0, 2.0, 0.1, 4.0, 0.0)
+    )
+    options = 0.9, 0.99, 1e-8, 0.01, False, 0
+    return (*state, steps, lr, [0, 1], [0, 0], *options, scale, found_inf), {}
+
+
+def _stochastic_round_call(device):
+    return (torch.randn(2, 3, device=device), torch.bfloat16, torch.tensor(7, device=device)), {}
+
+
+# For each entry of `torch.ops.precise`: given a device, the `args` and `kwargs` of a good call. An
+# op's sample with the most tensors serves for it and for its backward op.
+CALLS = {
+    **{
+        name: partial(_call_of, sample, index)
+        for sample in sorted(SAMPLES.values(), key=lambda sample: len(sample.shapes))
+        for index, name in enumerate([sample.name, f"{sample.name}_backward"])
+        if name in OPS
+    },
+    "adamw_": _adamw_call,
+    "stochastic_round": _stochastic_round_call,
+}
