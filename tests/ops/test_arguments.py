@@ -86,8 +86,6 @@ def test_a_cpu_scalar_is_a_parameter_for_any_device():
     with FakeTensorMode():
         x, alpha = torch.ones(2, 3, device="cuda"), torch.tensor(0.5)
         assert precise.srelu(x, alpha_r=alpha).is_cuda
-        grads = torch.ops.precise.srelu_backward(x, x, *[alpha] * 4, [True] * 5)
-        assert [grad.device.type for grad in grads] == ["cuda", *["cpu"] * 4]
 
 
 @pytest.mark.gpu

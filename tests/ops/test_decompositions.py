@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import oracle
 import precise
 from oracle import assert_same_bits
+from precise._ops import OPS
 from samples import each_sample, value_and_grads
 
 F16, BF16, F32, F64 = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -79,9 +80,7 @@ def hard_cases(dtype):
 
 
 def test_the_table_has_every_op():
-    registered = torch._C._dispatch_get_all_op_names()
-    ours = {name for name in registered if name.startswith("precise::")}
-    assert {op.name() for op in precise.decompositions()} == ours
+    assert {op.name() for op in precise.decompositions()} == {f"precise::{name}" for name in OPS}
     assert precise.decompositions() is not precise.decompositions()
 
 
@@ -159,6 +158,14 @@ def test_onnx_model_with_a_dynamic_batch(dtype):
     run = in_onnxruntime(decomposed(model, torch.randn(4, 8).to(dtype), **rows))
     x = torch.randn(9, 8).to(dtype)
     torch.testing.assert_close(run(x), model(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [F16, F32])
+def test_onnx_rms_norm_is_within_the_kernels_bounds(dtype):
+    norm, x = precise.nn.RMSNorm(8, 1e-6, dtype=F16), torch.randn(5, 8).to(dtype)
+    torch.nn.init.normal_(norm.weight)
+    (y,) = in_onnxruntime(decomposed(norm, x))(x)
+    oracle.check_rms_norm(x, norm.weight, 1e-6, y, y)
 
 
 def test_onnx_cast_rounds_once():

@@ -259,7 +259,8 @@ def rms_norm_by_batch_and_sequence():
 def lists_of_tensors_are_placed_one_by_one():
     def sharded(arguments, placements):
         def place(tensor, placement):
-            return distribute_tensor(tensor, mesh(), [placement if tensor.dim() else Replicate()])
+            placement = placement if tensor.dim() else Replicate()
+            return distribute_tensor(tensor, mesh(), [placement], src_data_rank=None)
 
         lists = [list(map(place, tensors, placements)) for tensors in arguments[:7]]
         return [*lists, *(place(a, None) if torch.is_tensor(a) else a for a in arguments[7:])]

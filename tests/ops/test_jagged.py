@@ -99,5 +99,7 @@ def test_other_bad_arguments():
         precise.srelu(x, alpha_l=other)
     with pytest.raises(RuntimeError, match="srelu: threshold_l may be jagged only if x is"):
         precise.srelu(values, x)
-    with pytest.raises(RuntimeError, match=r"linear: x has shape .* last size must not be ragged"):
+    with pytest.raises(
+        RuntimeError, match=r"linear: x has shape .* dimension 2 must not be ragged"
+    ):
         precise.linear(x.transpose(1, 2), torch.ones(2, sum(LENGTHS)))

@@ -188,7 +188,7 @@ def test_equal_terms_do_not_drift(device, parameter_shape):
 
 
 def test_the_bounds_hold_up_to_the_end_of_the_documented_range(device):
-    parameters = [torch.tensor([v], device=device) for v in (-1.6e38, -1.5e38, 0.5, 1)]
+    parameters = [torch.tensor([v], device=device) for v in (-1.6e38, -1.5e38, 0.5, 1.0)]
     x = torch.tensor([1.5e38, -3e38], device=device)  # x - t is 3e38
     check(x, parameters, torch.ones_like(x))
     x = torch.full((4,), 1.5, device=device)

@@ -27,7 +27,7 @@ OPS: dict[str, Op] = {
 
 def register_rules() -> None:
     """Teaches torch's subsystems the ops. Call it once, when they have been defined."""
-    ops = [op for op in OPS.values() if hasattr(torch.ops.precise, op.name)]
+    ops = OPS.values()
     for op in ops:
         if op.composite:
             torch.library.impl(f"precise::{op.name}", "default", partial(_compute, op))

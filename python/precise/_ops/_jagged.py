@@ -50,7 +50,9 @@ def _run(op: Op, cls: Any, overload: Any, types: Any, args: Any, kwargs: Any) ->
     outputs, along_sequence = op.sharding(ragged, *shapes)
     along_batch = op.sharding(0, *shapes)[1]
     if along_sequence[0] is None:
-        fail(f"{names[0]} has shape {tuple(first.shape)}, but its last size must not be ragged")
+        fail(
+            f"{names[0]} has shape {tuple(first.shape)}, but dimension {ragged} must not be ragged"
+        )
     for i, argument in enumerate(args):
         varies = any(p is not None for p in [*along_sequence[i : i + 1], *along_batch[i : i + 1]])
         if _is_jagged(argument):

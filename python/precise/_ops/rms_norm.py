@@ -34,7 +34,8 @@ def rms_norm(
             :func:`torch.nn.functional.rms_norm`.
         out_dtype: The result's dtype; ``x``'s if omitted.
     """
-    return torch.ops.precise.rms_norm(x, weight, eps, out_dtype=out_dtype)
+    # By its overload: jagged tensors take whatever is named rms_norm for torch's own.
+    return torch.ops.precise.rms_norm.default(x, weight, eps, out_dtype=out_dtype)
 
 
 def _scale(wide: Tensor, x_dtype: torch.dtype, eps: float | None) -> Tensor:
