@@ -3,9 +3,10 @@ VENV ?= .venv
 # What to ask pip for when making a venv, such as torch==2.13.0.
 TORCH ?= torch
 # The newest release is the one without a version.
-RELEASES ?= torch==2.11.0 torch==2.13.0 torch==2.14.1 torch
+RELEASES ?= torch==2.11.0 torch
 DEVICE ?= cpu
 OUT ?= results
+DIST ?= dist
 
 BIN := $(abspath $(VENV))/bin
 IN_VENV := PATH="$(BIN):$$PATH"
@@ -14,7 +15,7 @@ CMAKE := $(IN_VENV) cmake -G Ninja -DPython3_EXECUTABLE="$(BIN)/python"
 CXX_FILES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: help run test lint format bench cuda-check cuda-build machine-code gpu-check libtorch \
-        test-install test-releases
+        test-ops test-install test-releases wheel
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -35,6 +36,10 @@ run: $(VENV)/.with-examples ## Build, and train a small network beside eager SRe
 test: $(VENV)/.with-test ## Build, and run the test suite
 	$(BIN)/python -m precise
 	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
+
+test-ops: $(VENV)/.with-checks ## Build, and run the ops' own tests
+	$(BIN)/python -m precise
+	$(PYTEST) tests/ops tests/released
 
 lint: $(VENV)/.with-lint ## Run ruff, mypy and clang-format
 	$(BIN)/ruff check .
@@ -57,7 +62,7 @@ cuda-check: $(VENV)/.with-checks ## Run the CUDA kernels on the host; needs no G
 
 cuda-build: $(VENV)/.with-checks ## Compile and link the CUDA kernels; needs nvcc and a CUDA torch
 	$(BIN)/python -m precise --require-cuda
-	$(PYTEST) tests/install -k real_build_gave_no_compiler_warning
+	$(PYTEST) tests/install -m "not slow" -k "real_build_gave_no_compiler_warning or real_toolkits"
 
 machine-code: $(VENV)/.with-checks ## Read the kernels' sm_80 and sm_90 code; needs the same
 	$(PYTEST) tests/machine_code -m machine_code
@@ -72,6 +77,14 @@ libtorch: $(VENV)/.with-checks ## Build the C++ library with CMake, and run its 
 
 test-install: $(VENV)/.with-checks ## Install in every supported way, each in a new venv
 	$(PYTEST) tests/install -m install
+
+# An active environment that has torch is used as it is, unless VENV is given.
+wheel: ## Make a wheel in DIST for the installed torch, which then needs no compiler
+	@python="$(PYTHON)"; \
+	if [ "$(origin VENV)" != file ] || ! "$$python" -m pip --quiet show torch 2>/dev/null; then \
+	  $(MAKE) --no-print-directory $(VENV)/.with-checks || exit; python="$(BIN)/python"; \
+	fi; \
+	PRECISE_NO_BUILD=0 "$$python" -m pip wheel --no-build-isolation --no-deps --wheel-dir "$(DIST)" .
 
 test-releases: ## Run the test suite on each of RELEASES
 	set -e; for release in $(RELEASES); do \

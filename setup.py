@@ -1,8 +1,10 @@
 """Packages the C++ sources, and a binary too if the build can see the user's torch."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -22,11 +24,27 @@ def build_binary() -> Path:
     )
     assert spec is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    cache = importlib.import_module("precise_build.cache")
+    choice = importlib.import_module("precise_build.choice")
+    # The binary may be for other machines, so it has CUDA kernels whenever nvcc can make them.
+    best = choice.choose(with_cuda=True, retry=True)
     try:
-        return cache.obtain()
-    except cache.compiler.BuildError as error:
-        sys.exit(f"precise: {error} PRECISE_NO_BUILD=1 installs without building.")
+        library = choice.cache.build(best.better) if best.better else choice.obtain(best).library
+    except choice.BuildError as error:
+        sys.exit(
+            f"precise: {error} PRECISE_NO_BUILD=1 installs without building, and PRECISE_NO_CUDA=1 "
+            "without the CUDA kernels."
+        )
+    if best.obstacle:
+        print(f"precise lacks CUDA kernels: {best.obstacle}", file=sys.stderr)
+    return library
+
+
+def wheel_options() -> dict[str, str]:
+    """A wheel with a binary names its torch, so that those for several can lie side by side."""
+    if not WITH_BINARY:
+        return {}
+    # A wheel's build tag has to start with a digit.
+    return {"build_number": "0torch" + re.sub(r"[^\w.]", ".", importlib.metadata.version("torch"))}
 
 
 class BuildPy(build_py):
@@ -34,7 +52,7 @@ class BuildPy(build_py):
         package = Path(self.build_lib, "precise")
         shutil.rmtree(package, ignore_errors=True)  # or an earlier build's files would be shipped
         super().run()
-        if self.editable_mode:  # the first import builds from the checkout, and follows its edits
+        if self.editable_mode:  # the first use builds from the checkout, and follows its edits
             return
         shutil.copytree("csrc", package / "csrc")
         if WITH_BINARY:
@@ -55,4 +73,5 @@ setup(
     package_data={"precise": ["py.typed"]},
     cmdclass={"build_py": BuildPy},
     distclass=MaybeBinaryDistribution,
+    options={"bdist_wheel": wheel_options()},
 )

@@ -1,4 +1,7 @@
-"""A user's machine in a temporary folder: a copy of the package, an empty cache and a compiler."""
+"""A user's machine in a temporary folder: a copy of the package, an empty cache and a compiler.
+
+Their paths have characters that a shell or ninja would take for more than they are.
+"""
 
 import os
 import shutil
@@ -15,7 +18,7 @@ from precise._build import cache, sources
 COMPILER = """#!/bin/sh
 for word; do [ "$previous" = -o ] && output=$word; previous=$word; done
 [ -n "$output" ] || exit 0
-case $output in *.so) ;; *) : > "$output"; exit 0;; esac
+case $output in *.so) ;; *) echo "$output" >> "{root}/compiled"; : > "$output"; exit 0;; esac
 echo link >> "{root}/links"
 echo half > "$output"
 while [ -e "{root}/hold" ]; do sleep 0.05; done
@@ -42,12 +45,12 @@ class Machine:
         assert _native.module is not None, _native.failure
         self.root = root
         self.library = Path(_native.module.__file__)
-        self.package = root / "site/precise"
+        self.package = root / "my $site/precise"
         ignore = shutil.ignore_patterns("csrc", "_prebuilt")
         shutil.copytree(Path(precise.__file__).parent, self.package, ignore=ignore)
         shutil.copytree(sources.CSRC, self.package / "csrc")
-        self.cache = root / "a cache/precise" / cache.key()
-        compiler = root / "stand-in-g++"
+        self.cache = root / "a $cache/precise" / cache.key()
+        compiler = root / "stand-in g++"
         compiler.write_text(COMPILER.format(root=root, library=self.library))
         compiler.chmod(0o755)
         self.environment = {
@@ -57,7 +60,8 @@ class Machine:
             "PRECISE_NO_BUILD": "0",
             "PRECISE_NO_CUDA": "1",
             "PYTHONPATH": str(self.package.parent),
-            "TORCH_EXTENSIONS_DIR": str(root / "a cache"),
+            "TORCH_EXTENSIONS_DIR": str(root / "a $cache"),
+            "TORCH_CUDA_ARCH_LIST": "",
         }
 
     @property
@@ -65,6 +69,12 @@ class Machine:
         """How many builds have come as far as linking."""
         file = self.root / "links"
         return len(file.read_text().split()) if file.exists() else 0
+
+    @property
+    def compiled(self):
+        """The objects that the C++ compiler has made."""
+        file = self.root / "compiled"
+        return file.read_text().split() if file.exists() else []
 
     def hold_the_linker(self):
         (self.root / "hold").touch()

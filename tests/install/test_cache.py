@@ -6,49 +6,55 @@ from pathlib import Path
 import pytest
 import torch
 
-from precise._build import cache, compiler, cuda, sources
-from precise._build.compiler import BuildError
+from install.stand_ins import LIBRARY, make_toolkit
+from precise import _native
+from precise._build import cache, cards, choice, compiler, host, sources, toolkit
+from precise._build.cards import Card
+from precise._build.host import BuildError
 
-TOOLKIT = cuda.Toolkit(Path("/toolkit"), "13.0")
+REAL_LIBRARY = _native.module.__file__
 
 
 @pytest.fixture(autouse=True)
 def builds(tmp_path, monkeypatch):
-    """The toolkit of each build so far. torch is a CPU build, until a test says otherwise."""
+    """What each build so far was for. torch is a CPU build, until a test says otherwise."""
     (tmp_path / "csrc/ops").mkdir(parents=True)
     (tmp_path / "csrc/ops/op.cpp").write_text("int one = 1;")
     monkeypatch.setattr(sources, "CSRC", tmp_path / "csrc")
     monkeypatch.setattr(cache, "BUNDLED", tmp_path / "bundled")
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "cache"))
-    for name in "PRECISE_NO_CUDA", "TORCH_CUDA_ARCH_LIST":
+    for name in "PRECISE_NO_BUILD", "PRECISE_NO_CUDA", "TORCH_CUDA_ARCH_LIST":
         monkeypatch.delenv(name, raising=False)
-    toolkits = []
+    started = []
 
-    def compile_extension(folder, toolkit, log):
-        toolkits.append(toolkit)
-        (folder / "built.so").touch()
-        return folder / "built.so"
+    def compile_extension(work, earlier, cuda, log):
+        started.append(str(cuda.code) if cuda else "cpu")
+        if cuda and (tmp_path / "nvcc is broken").exists():
+            raise BuildError("the build failed: planted.")
+        (work / "built.so").write_bytes(LIBRARY)
+        return work / "built.so"
 
     monkeypatch.setattr(compiler, "compile_extension", compile_extension)
-    return toolkits
+    return started
 
 
 @pytest.fixture
-def move_to(monkeypatch):
+def move_to(tmp_path, monkeypatch):
     """Goes to a machine with a CUDA build of torch, that shares the cache with the others."""
+    make_toolkit(tmp_path / "toolkit")
 
-    def move(*, cards=(), nvcc=True):
-        def find_toolkit():
-            if not nvcc or cuda.why_unwanted():
-                raise cuda.NoToolkitError
-            return TOOLKIT
-
+    def move(*capabilities, nvcc=True, driver=(13, 2)):
         monkeypatch.setattr(torch.version, "cuda", "13.0")
-        monkeypatch.setattr(cuda, "gpu_models", lambda: list(cards))
-        monkeypatch.setattr(cuda, "find_toolkit", find_toolkit)
+        monkeypatch.setattr(cards, "installed", lambda: [Card(c, driver) for c in capabilities])
+        monkeypatch.setattr(cards, "any_visible", lambda: bool(capabilities))
+        monkeypatch.setattr(toolkit, "_folders", lambda: [str(tmp_path / "toolkit/bin")] * nvcc)
 
     return move
+
+
+def obtain(**options):
+    return choice.obtain(choice.choose(**options))
 
 
 CHANGES = {
@@ -66,22 +72,44 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_binary_is_reused_until_something_changes(builds, monkeypatch, change):
-    first = cache.obtain()
-    assert cache.obtain() == first
+    first = obtain()
+    assert obtain() == first
     assert len(builds) == 1
     change(monkeypatch)
-    with pytest.raises(BuildError, match="no binary matches"):
-        cache.obtain(may_build=False)
-    assert cache.obtain() != first
+    assert choice.choose().library is None
+    assert obtain() != first
     assert len(builds) == 2
+
+
+def test_a_build_can_be_forbidden(builds, move_to, monkeypatch):
+    move_to((8, 0), nvcc=False)
+    monkeypatch.setenv("PRECISE_NO_BUILD", "1")
+    with pytest.raises(BuildError, match="no binary matches"):
+        obtain()
+    cache.build(None)
+    move_to((8, 0))
+    assert "PRECISE_NO_BUILD=1" in obtain().obstacle
+    assert builds == ["cpu"]
 
 
 def test_a_matching_bundled_binary_needs_no_build(builds):
     bundled = cache.BUNDLED / cache.key() / "cpu.so"
     bundled.parent.mkdir(parents=True)
-    bundled.touch()
-    assert cache.obtain() == bundled
+    bundled.write_bytes(LIBRARY)
+    assert obtain().library == bundled
     assert builds == []
+
+
+def test_a_truncated_binary_is_built_again(builds):
+    library = obtain().library
+    whole = Path(REAL_LIBRARY).read_bytes()
+    lengths = [0, 3, 64, 200, 4096, len(whole) // 2, len(whole) - 1]
+    for damaged in [whole[:length] for length in lengths] + [bytes(len(whole))]:
+        library.write_bytes(damaged)
+        assert choice.choose().library is None
+    assert obtain().library.read_bytes() == LIBRARY
+    library.write_bytes(whole)
+    assert choice.choose().library == library
 
 
 def test_sources_edited_during_a_build_leave_no_binary(monkeypatch):
@@ -91,93 +119,124 @@ def test_sources_edited_during_a_build_leave_no_binary(monkeypatch):
 
     monkeypatch.setattr(compiler, "compile_extension", compile_and_edit)
     with pytest.raises(BuildError, match="sources changed"):
-        cache.obtain()
+        obtain()
     assert not list(cache.root().rglob("*.so"))
 
 
 def test_a_cache_that_cannot_be_written(tmp_path):
     (tmp_path / "cache").write_text("a file, since root could write to any folder")
     with pytest.raises(BuildError, match="Set TORCH_EXTENSIONS_DIR to a writable folder"):
-        cache.obtain()
+        obtain()
 
 
 @pytest.mark.parametrize("version", ["2.10.0+cu128", "2.9.1", "1.13.1"])
 def test_an_old_torch_is_refused(monkeypatch, version):
     monkeypatch.setattr(torch, "__version__", version)
     with pytest.raises(BuildError, match=r"too old\. Install 2\.11 or later"):
-        cache.obtain()
+        obtain()
 
 
 def test_a_vendors_prerelease_is_accepted(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.11.0a0+git1234")
-    assert cache.obtain().exists()
+    assert obtain().library.exists()
 
 
 def test_missing_tools_are_named(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "/bin/sh with arguments")
-    compiler.check_tools()
+    host.check_tools()
     monkeypatch.setattr(sysconfig, "get_path", lambda *_, **__: str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(BuildError, match="pip install ninja"):
-        cache.obtain()
+        obtain()
     (tmp_path / "ninja").touch(mode=0o755)
     with pytest.raises(BuildError, match=r"Python\.h is not in"):
-        cache.obtain()
-    monkeypatch.setenv("CXX", "")
-    with pytest.raises(BuildError, match=r"C\+\+ compiler `` was not found"):
-        cache.obtain()
+        obtain()
+    for text in "", "it's":
+        monkeypatch.setenv("CXX", text)
+        with pytest.raises(BuildError, match=rf"C\+\+ compiler `{text}` was not found"):
+            obtain()
+
+
+def test_cuda_kernels_are_built_only_when_they_are_wanted(builds, move_to, monkeypatch):
+    move_to()
+    assert obtain() == choice.Choice(cache.place_for(None))
+    obtain(with_cuda=True)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6")
+    obtain()
+    assert builds == ["cpu", "7.5;8.0;9.0+PTX", "8.6"]
+    monkeypatch.setenv("PRECISE_NO_CUDA", "1")
+    assert obtain(with_cuda=True) == choice.Choice(cache.place_for(None))
 
 
 def test_cuda_kernels_are_built_once_nvcc_appears(builds, move_to):
-    move_to(nvcc=False)
-    assert cache.obtain().name == "cpu.so"
-    move_to(nvcc=True)
-    assert cache.obtain(may_build=False).name == "cpu.so"
-    assert cache.obtain().name == "cuda.so"
-    assert builds == [None, TOOLKIT]
+    move_to((8, 0), nvcc=False)
+    assert "nvcc was not found" in obtain().obstacle
+    assert choice.choose().better is None  # so the import loads what there is
+    move_to((8, 0))
+    assert obtain().obstacle is None
+    assert builds == ["cpu", "8.0+PTX"]
 
 
-def test_each_kind_of_card_gets_its_own_binary(builds, move_to):
-    found = []
-    for card in "A100", "H100", "A100":
-        move_to(cards=[card])
-        found.append(cache.obtain())
-    assert found[0] == found[2] != found[1]
+def test_a_binary_is_built_only_for_a_card_that_has_none(builds, move_to):
+    for card in (9, 0), (8, 0), (8, 6), (9, 0), (12, 0):
+        move_to(card)
+        assert obtain().obstacle is None
+    assert builds == ["9.0+PTX", "8.0+PTX"]
+
+
+def test_ptx_that_is_newer_than_the_driver_is_not_relied_on(builds, move_to):
+    move_to()
+    obtain(with_cuda=True)
+    move_to((10, 0), driver=(13, 0))
+    assert obtain().library.name == "cuda13.2_10.0+PTX.so"
+    move_to((12, 0), driver=(13, 0))  # which this nvcc does not know
+    assert "this nvcc would do no better" in obtain().obstacle
     assert len(builds) == 2
 
 
-def test_a_binary_built_without_a_card_serves_any(builds, move_to):
-    move_to()
-    on_the_login_node = cache.obtain()
-    move_to(cards=["H100"])
-    assert cache.obtain() == on_the_login_node
+def test_one_card_that_is_too_old_costs_the_others_nothing(builds, move_to):
+    move_to((7, 0), (8, 0))
+    assert obtain().library == obtain().library
+    assert builds == ["8.0+PTX"]
 
 
-def test_the_requested_architectures_choose_the_binary(move_to, monkeypatch):
-    move_to()
-    found = []
-    for request in "", "8.0;9.0", "8.0 9.0", "9.0":
-        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", request)
-        found.append(cache.obtain())
-    assert found[1] == found[2]
-    assert len(set(found)) == 3
-
-
-def test_a_machine_without_nvcc_uses_what_another_has_built(move_to, monkeypatch):
+@pytest.mark.parametrize("machine", [[], [(9, 0)]])
+@pytest.mark.parametrize("nvcc", [False, True])
+def test_a_binary_built_for_a_list_is_used_without_it(builds, move_to, monkeypatch, machine, nvcc):
     move_to()
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "9.0")
-    in_the_image = cache.obtain()
+    in_the_image = obtain(with_cuda=True)
+    cache.BUNDLED.mkdir()
+    in_the_image.library.parent.rename(cache.BUNDLED / cache.key())
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
-    move_to(cards=["H100"], nvcc=False)
-    assert cache.obtain() == in_the_image
-    monkeypatch.setenv("PRECISE_NO_CUDA", "1")
-    assert cache.obtain().name == "cpu.so"
+    move_to(*machine, nvcc=nvcc)
+    assert choice.choose() == choice.Choice(cache.BUNDLED / cache.key() / "cuda13.2_9.0.so")
+    assert builds == ["9.0"]
 
 
-def test_a_failed_cuda_build_falls_back_aloud_on_an_earlier_binary(move_to, monkeypatch):
-    move_to(nvcc=False)
-    earlier = cache.obtain()
-    move_to(nvcc=True)
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.warns(RuntimeWarning, match="cpu.so, since the C.. compiler"):
-        assert cache.obtain() == earlier
+def test_the_requested_architectures_choose_the_binary(builds, move_to, monkeypatch):
+    move_to((7, 5))
+    for request in "8.0;9.0+PTX", "9.0+PTX 8.0", "9.0", "7.0;8.6", "7.0;8.6":
+        monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", request)
+        obtain()
+    assert builds == ["8.0;9.0+PTX", "8.6"]
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "eight")
+    assert "has `eight`" in obtain().obstacle
+
+
+def test_a_failed_cuda_build_leaves_the_cpu_and_is_not_repeated(
+    builds, move_to, tmp_path, monkeypatch
+):
+    move_to((8, 0))
+    (tmp_path / "nvcc is broken").touch()
+    first = obtain()
+    assert first.library.name == "cpu.so"
+    assert "planted" in first.obstacle
+    assert choice.choose() == first
+    assert builds == ["8.0+PTX", "cpu"]
+
+    obtain(retry=True)
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "-allow-unsupported-compiler")
+    (tmp_path / "nvcc is broken").unlink()
+    assert obtain().obstacle is None
+    assert builds[2:] == ["8.0+PTX"] * 2

@@ -23,10 +23,14 @@ from precise import _native
 pytestmark = pytest.mark.install
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+# The last two would hand an outer `make`'s variables to an inner one.
+NOT_INHERITED = ("PYTHONPATH", "PRECISE_NO_BUILD", "MAKEFLAGS", "VENV")
 
 
 def run(*command, cwd, **environment):
-    inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "PRECISE_NO_BUILD")}
+    inherited = {k: v for k, v in os.environ.items() if k not in NOT_INHERITED}
+    if not _native.module.cuda_architectures:  # or an install would compile them
+        inherited["PRECISE_NO_CUDA"] = "1"
     result = subprocess.run(
         command, cwd=cwd, env=inherited | environment, capture_output=True, text=True
     )
@@ -73,7 +77,7 @@ class Venv:
 
     def check_bundled_binary(self):
         no_cache = str(self.root / "no-cache")
-        package, binary = self.use(CXX="no-such-compiler", TORCH_EXTENSIONS_DIR=no_cache)
+        package, binary = self.use(CXX="c++", PATH=no_cache, TORCH_EXTENSIONS_DIR=no_cache)
         assert package == self.site / "precise"
         assert binary.is_relative_to(package)
 
@@ -125,10 +129,12 @@ def test_sdist(user, clone, tmp_path):
 
 
 def test_wheel(user, clone, tmp_path):
-    user.pip("wheel", "--no-build-isolation", "--no-deps", "--wheel-dir", tmp_path, clone)
+    maker = Venv(tmp_path / "maker").root / "bin/python"
+    run("make", "wheel", f"PYTHON={maker}", f"DIST={tmp_path}", cwd=clone)
     shutil.rmtree(clone)
     (wheel,) = tmp_path.glob("*.whl")
     assert not wheel.name.endswith("-any.whl")
+    assert f"torch{torch.__version__.partition('+')[0]}" in wheel.name
     user.install(wheel)
     user.check_bundled_binary()
 

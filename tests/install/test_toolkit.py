@@ -1,180 +1,142 @@
-"""Finding the CUDA toolkit and choosing architectures, with stand-ins for nvcc and the cards."""
+"""Finding the CUDA toolkit, and what the build is told about it, with stand-ins for nvcc."""
 
-import re
-import shutil
+import json
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 
-from precise._build import compiler, cuda
+from install.stand_ins import make_toolkit, script
+from precise._build import cards, compiler, host, toolkit
+from precise._build.cards import Card
+from precise._build.host import BuildError
 
-NVCC = """#!/bin/sh
-if [ "$1" = --list-gpu-code ]; then printf 'sm_%s\\n' 75 80 86 90 100; exit; fi
-echo "#$ _HERE_=${0%/*}" >&2
-echo '#$ gcc -D__CUDACC_VER_MAJOR__=MAJOR. -D__CUDACC_VER_MINOR__=2' >&2
-"""
-REAL_NVCC = shutil.which("nvcc")
-
-
-def script(path, text):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    path.chmod(0o755)
-    return path
-
-
-def toolkit_in(home, major=13):
-    script(home / "bin/nvcc", NVCC.replace("MAJOR.", str(major)))
-    return cuda.Toolkit(home.resolve(), f"{major}.2")
+VARIABLES = "CUDA_HOME CUDA_PATH TORCH_CUDA_ARCH_LIST CC NVCC_CCBIN NVCC_PREPEND_FLAGS"
 
 
 @pytest.fixture(autouse=True)
 def on_path(tmp_path, monkeypatch):
-    """The one folder on PATH, on a machine whose torch is built for CUDA 13."""
-    for name in "CUDA_HOME", "CUDA_PATH", "PRECISE_NO_CUDA", "TORCH_CUDA_ARCH_LIST":
+    """The one folder on PATH, on a machine with no card whose torch is built for CUDA 13."""
+    for name in VARIABLES.split():
         monkeypatch.delenv(name, raising=False)
-    (tmp_path / "path").mkdir()
-    monkeypatch.setattr(cuda.os, "get_exec_path", lambda env=None: [str(tmp_path / "path")])
-    monkeypatch.setattr(cuda, "_USUAL_FOLDERS", [str(tmp_path / "usual/bin")])
-    monkeypatch.setattr(cuda, "_DRIVER_FILES", str(tmp_path / "gpus/*"))
+    monkeypatch.setenv("CXX", str(script(tmp_path / "path/g++", "#!/bin/sh\n")))
+    monkeypatch.setattr(host, "search_path", lambda: str(tmp_path / "path"))
+    monkeypatch.setattr(toolkit, "_USUAL_FOLDERS", [str(tmp_path / "usual/bin")])
+    monkeypatch.setattr(toolkit, "sys", type("sys", (), {"path": [tmp_path / "site"]}))
+    monkeypatch.setattr(cards, "installed", tuple)
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     return tmp_path / "path"
 
 
 def test_through_a_wrapper(tmp_path, on_path):
-    toolkit = toolkit_in(tmp_path / "far away")
-    script(on_path / "nvcc", f'#!/bin/sh\nexec "{toolkit.home}/bin/nvcc" "$@"')
-    assert cuda.find_toolkit() == toolkit
+    nvcc = make_toolkit(tmp_path / "far away")
+    script(on_path / "nvcc", f'#!/bin/sh\nexec "{nvcc}" "$@"')
+    assert toolkit.find().cudart.is_relative_to(tmp_path / "far away")
 
 
 def test_through_a_symbolic_link(tmp_path, on_path):
-    toolkit = toolkit_in(tmp_path / "toolkit")
-    (on_path / "nvcc").symlink_to(toolkit.home / "bin/nvcc")
-    assert cuda.find_toolkit() == toolkit
+    nvcc = make_toolkit(tmp_path / "toolkit")
+    (on_path / "nvcc").symlink_to(nvcc)
+    assert toolkit.find().nvcc == nvcc
 
 
-@pytest.mark.skipif(REAL_NVCC is None, reason="no nvcc")
-def test_the_real_nvcc_answers_as_the_stand_in_does(on_path, monkeypatch):
-    banner = subprocess.check_output([REAL_NVCC, "--version"], text=True)
-    monkeypatch.setattr(torch.version, "cuda", re.search(r"release (\d+\.\d+)", banner)[1])
-    script(on_path / "nvcc", f'#!/bin/sh\nexec "{REAL_NVCC}" "$@"')
-    toolkit = cuda.find_toolkit()
-    assert toolkit.version == torch.version.cuda
-    assert (toolkit.home / "bin/nvcc.profile").exists()
-    monkeypatch.setattr(cuda, "_cards", lambda: ["8.5"])  # there is no such card
-    monkeypatch.setattr(cuda, "gpu_models", lambda: ["a card"])
-    assert cuda.architectures(toolkit) == "8.0+PTX"
-
-
-def test_cuda_home_comes_first(tmp_path, monkeypatch):
-    usual, chosen = toolkit_in(tmp_path / "usual"), toolkit_in(tmp_path / "chosen")
-    assert cuda.find_toolkit() == usual
-    monkeypatch.setenv("CUDA_HOME", str(chosen.home))
-    assert cuda.find_toolkit() == chosen
+def test_the_order_of_the_places(tmp_path, on_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "chosen"))
+    for place in "usual", "site/nvidia/cu13", "chosen":
+        nvcc = make_toolkit(tmp_path / place)
+        assert toolkit.find().nvcc == nvcc
 
 
 def test_another_major_version_is_passed_over(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(toolkit_in(tmp_path / "old", major=12).home))
-    with pytest.raises(cuda.NoToolkitError, match=r"is CUDA 12\.2, but torch .* CUDA 13\.0"):
-        cuda.find_toolkit()
-    usual = toolkit_in(tmp_path / "usual")
-    assert cuda.find_toolkit() == usual
+    make_toolkit(tmp_path / "old", major=12)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "old"))
+    with pytest.raises(BuildError, match=r"is CUDA 12\.2, but torch .* CUDA 13\.0"):
+        toolkit.find()
+    assert make_toolkit(tmp_path / "usual") == toolkit.find().nvcc
 
 
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
         (None, "nvcc was not found; put it on PATH"),
-        (
-            "#!/bin/sh\necho no host compiler >&2; exit 1",
-            "did not name a toolkit: no host compiler",
-        ),
+        ("#!/bin/sh\necho no compiler >&2; exit 1", "did not name a toolkit: no compiler"),
         ("#!/no/such/shell", "did not name a toolkit: .*No such file"),
     ],
 )
 def test_a_missing_or_broken_nvcc(on_path, text, reason):
     if text:
         script(on_path / "nvcc", text)
-    with pytest.raises(cuda.NoToolkitError, match=reason):
-        cuda.find_toolkit()
-
-
-def test_when_cuda_is_not_wanted(tmp_path, monkeypatch):
-    toolkit_in(tmp_path / "usual")
-    monkeypatch.setenv("PRECISE_NO_CUDA", "1")
-    with pytest.raises(cuda.NoToolkitError, match="PRECISE_NO_CUDA=1"):
-        cuda.find_toolkit()
-    monkeypatch.setattr(torch.version, "cuda", None)
-    with pytest.raises(cuda.NoToolkitError, match="not a CUDA build"):
-        cuda.find_toolkit()
-
-
-def test_cards_are_read_from_the_drivers_files(tmp_path):
-    assert cuda.gpu_models() == []
-    for i, model in enumerate(["NVIDIA H100", "NVIDIA A100", "NVIDIA H100"]):
-        script(tmp_path / f"gpus/{i}", f"Model: \t\t {model}\nIRQ: \t {i}\n")
-    assert cuda.gpu_models() == ["NVIDIA A100", "NVIDIA H100"]
-    (tmp_path / "gpus/unreadable").mkdir()
-    assert cuda.gpu_models() == []
-
-
-@pytest.fixture
-def put_cards(tmp_path, monkeypatch):
-    """Gives child processes a torch that sees these cards, unless they are hidden from it."""
-
-    def put(*capabilities, listed_by_driver=True):
-        stand_in = f"""
-import os, types
-cards = [] if "CUDA_VISIBLE_DEVICES" in os.environ else {list(capabilities)}
-cuda = types.SimpleNamespace(
-    device_count=lambda: len(cards),
-    get_device_capability=cards.__getitem__,
-    get_arch_list=lambda: ["sm_80", "sm_90a", "sm_120", "compute_120"] if cards else [],
-)
-"""
-        script(tmp_path / "modules/torch.py", stand_in)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "modules"))
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        if capabilities and listed_by_driver:
-            script(tmp_path / "gpus/0", "Model: a card")
-
-    return put
+    with pytest.raises(BuildError, match=reason):
+        toolkit.find()
 
 
 @pytest.mark.parametrize(
-    ("variable", "cards", "expected"),
+    ("major", "variable", "capabilities", "expected"),
     [
-        ("", [], "7.5;8.0;9.0+PTX"),
-        ("native", [], "7.5;8.0;9.0+PTX"),
-        ("8.0 8.6+PTX", [(9, 0)], "8.0;8.6+PTX"),
-        ("", [(9, 0)], "9.0+PTX"),
-        ("native", [(10, 0), (8, 6), (8, 6)], "8.6;10.0+PTX"),
-        ("", [(8, 9), (12, 0)], "8.6;10.0+PTX"),  # which this nvcc does not know
+        (13, "", [], "7.5;8.0;9.0+PTX"),
+        (13, "8.0 8.6+PTX", [(9, 0)], "8.0;8.6+PTX"),
+        (13, "7.0;9.0a", [], "9.0a"),
+        (13, "", [(9, 0)], "9.0+PTX"),
+        (13, "native", [(8, 6), (10, 0)], "8.6;10.0+PTX"),
+        (13, "", [(8, 9), (12, 0)], "8.6;10.0+PTX"),  # which this nvcc does not know
+        (13, "", [(7, 0), (8, 0)], "8.0+PTX"),  # nor the older of these
+        (12, "", [(6, 1), (7, 0)], "6.1;7.0+PTX"),
     ],
 )
-def test_architectures(tmp_path, monkeypatch, put_cards, variable, cards, expected):
+def test_what_is_built(tmp_path, monkeypatch, major, variable, capabilities, expected):
+    make_toolkit(tmp_path / "usual", major)
+    monkeypatch.setattr(torch.version, "cuda", f"{major}.0")
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", variable)
-    put_cards(*cards)
-    assert cuda.architectures(toolkit_in(tmp_path / "toolkit")) == expected
+    monkeypatch.setattr(cards, "installed", lambda: [Card(c, (13, 2)) for c in capabilities])
+    assert str(toolkit.code_to_build(toolkit.find())) == expected
 
 
-def test_a_card_that_is_newer_than_torch(put_cards):
-    put_cards((15, 1))
-    assert cuda._cards() == ["12.0"]
+def test_only_cards_that_nvcc_has_dropped(tmp_path, monkeypatch):
+    make_toolkit(tmp_path / "usual")
+    monkeypatch.setattr(cards, "installed", lambda: [Card((7, 0), (13, 0))])
+    with pytest.raises(BuildError, match=r"nvcc 13\.2 cannot compile for 7\.0"):
+        toolkit.code_to_build(toolkit.find())
 
 
-def test_a_binary_that_machines_without_cards_will_share_has_the_defaults_too(tmp_path, put_cards):
-    put_cards((8, 6), listed_by_driver=False)
-    assert cuda.architectures(toolkit_in(tmp_path / "toolkit")) == "7.5;8.0;8.6;9.0+PTX"
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, []),
+        ({"CXX": "g++", "CC": "launcher"}, ["-ccbin", "g++"]),
+        ({"CC": "g++"}, ["-ccbin", "g++"]),
+        ({"CXX": "launcher g++ -pipe"}, ["-ccbin", "g++", "-Xcompiler=-pipe"]),
+        ({"CXX": "my g++"}, ["-ccbin", "my g++"]),
+        ({"CXX": "g++", "NVCC_CCBIN": "launcher"}, []),
+        ({"CXX": "g++", "NVCC_PREPEND_FLAGS": " -ccbin=launcher"}, []),
+    ],
+)
+def test_the_users_compiler_is_passed_to_nvcc(on_path, monkeypatch, variables, expected):
+    monkeypatch.delenv("CXX")
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    for name in "launcher", "my g++":
+        script(on_path / name, "")
+    assert [flag.removeprefix(f"{on_path}/") for flag in host.nvcc_flags()] == expected
 
 
-def test_the_build_is_told_the_toolkit_and_the_architectures(tmp_path, monkeypatch, put_cards):
-    put_cards()
-    toolkit = toolkit_in(tmp_path / "toolkit")
-    worker = "import os, sys; get = os.environ.get\n"
-    worker += "print(get('CUDA_HOME'), get('TORCH_CUDA_ARCH_LIST'), sys.argv)"
+@pytest.mark.parametrize("layout", ["conda", "pypi"])
+def test_the_build_sees_either_layout_as_the_usual_one(tmp_path, on_path, monkeypatch, layout):
+    real = tmp_path / "usual"
+    make_toolkit(real, layout=layout)
+    tools = toolkit.find()
+    worker = "import json, os, sys\n"
+    worker += "print(json.dumps([os.environ['CUDA_HOME'], json.loads(sys.argv[1])[1]]))"
     monkeypatch.setattr(compiler, "_WORKER", worker)
-    compiler.compile_extension(tmp_path / "work", toolkit, tmp_path / "log")
-    assert (tmp_path / "log").read_text().startswith(f"{toolkit.home} 7.5;8.0;9.0+PTX ")
-    assert "cuda_srelu.cu" in (tmp_path / "log").read_text()
+    (work := tmp_path / "work").mkdir()
+    cuda = toolkit.Cuda(tools, toolkit.code_to_build(tools))
+    compiler.compile_extension(work, tmp_path / "no objects", cuda, tmp_path / "log")
+
+    home, arguments = json.loads((tmp_path / "log").read_text())
+    assert Path(home, "lib64/libcudart.so").resolve() == next(real.rglob("libcudart.so.13"))
+    assert f"-isystem {next(real.rglob('include'))}" in arguments["extra_cflags"]
+    assert Path(home, "include/nv/target").exists() == (layout == "pypi")
+    assert "-gencode=arch=compute_90,code=compute_90" in arguments["extra_cuda_cflags"]
+    assert any(source.endswith(".cu") for source in arguments["sources"])
+    subprocess.run([Path(home, "bin/nvcc"), "-c", "a.cu"], check=True)
+    assert (real / "calls").read_text() == f"-ccbin {on_path}/g++ -c a.cu\n"

@@ -1,23 +1,24 @@
-"""Finds a binary that matches the running torch, and builds one if there is none.
+"""Where binaries are kept, and how one gets there when many processes want it at once.
 
-A binary is `<root>/<key>/<variant>.so`. The key covers all that has to match for it to load at
-all, so the match is checked before loading. The variant says which cards it was built for.
+A binary is `<root>/<key>/<name>.so`. The key covers all that has to match for it to load at all, so
+the match is checked before loading. The name is `cpu`, or says what GPU code it has.
 """
 
 import glob
-import hashlib
 import os
 import shutil
-import sys
+import struct
 import sysconfig
 import tempfile
-import warnings
-from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from . import compiler, cuda, sources
+from . import compiler, host, sources
+from .cards import dotted
+from .compiler import say, short_hash
+from .host import BuildError
+from .toolkit import Cuda
 
 # Where an install that could see torch has put its binary.
 BUNDLED = Path(__file__).resolve().parents[1] / "_prebuilt"
@@ -29,121 +30,125 @@ def root() -> Path:
     return extensions.absolute() / "precise"
 
 
-def _short_hash(*facts: object) -> str:
-    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
-
-
 def key() -> str:
     abi = torch.version.git_version, torch.version.cuda, torch.compiled_with_cxx11_abi()
-    facts = _short_hash(abi, sysconfig.get_config_var("EXT_SUFFIX"), sources.digest())
+    facts = short_hash(abi, sysconfig.get_config_var("EXT_SUFFIX"), sources.digest())
     return f"torch-{torch.__version__}-{facts}"
 
 
-def _cuda_variants() -> list[str]:
-    """The variants that suit this machine, starting with the one that would be built here."""
-    if requested := cuda.requested_architectures():
-        return [f"cuda-{_short_hash(requested)}"]
-    models = cuda.gpu_models()
-    return [f"cuda-{_short_hash(models)}", "cuda"] if models else ["cuda"]
+def is_whole(library: Path) -> bool:
+    """Loading a truncated library kills the process with SIGBUS, so its length is checked first."""
+    try:
+        with library.open("rb") as file:
+            header = file.read(64)
+            if header.startswith(b"\xcf\xfa\xed\xfe"):  # Mach-O, whose loader checks it
+                return True
+            magic, segments, sections, segment_count, section_count = struct.unpack(
+                "=4s28xQQ8xH2xH2x", header
+            )
+            if magic != b"\x7fELF":
+                return False
+            file.seek(segments)
+            extents = struct.iter_unpack("=8xQ16xQ16x", file.read(56 * segment_count))
+            end = max(sections + 64 * section_count, 0, *map(sum, extents))
+            return bool(end <= file.seek(0, os.SEEK_END))
+    except (OSError, ValueError, struct.error):
+        return False
 
 
-def _find(folders: Sequence[Path], variants: Sequence[str]) -> Path | None:
-    for variant in variants:
-        for folder in folders:
-            # Unlike Path.glob, this takes a folder that cannot be read for an empty one.
-            if found := glob.glob(f"{variant}.so", root_dir=folder):
-                return folder / min(found)
-    return None
-
-
-def obtain(*, may_build: bool = True, may_be_bundled: bool = True) -> Path:
-    """The best binary for this process. Raises BuildError if there is none to be had."""
+def binaries() -> list[Path]:
+    """Those that match this torch and these sources, the installed ones first."""
     name = key()
-    folders = [BUNDLED / name] * may_be_bundled + [root() / name]
-    wants_cuda = cuda.why_unwanted() is None
-    if wants_cuda and (found := _find(folders, _cuda_variants())):
-        return found
-    try:
-        toolkit = cuda.find_toolkit()
-    except cuda.NoToolkitError:
-        toolkit = None
-    # A machine that cannot build CUDA kernels makes do with any that another one has built.
-    second_best = _find(folders, ["cuda", "cuda-*"] * wants_cuda + ["cpu"])
-    if second_best and not (toolkit and may_build):
-        return second_best
-    if not may_build:
-        raise compiler.BuildError(
-            f"no binary matches torch {torch.__version__}, and PRECISE_NO_BUILD=1 forbids building "
-            "one. Unset it and run `python -m precise build`."
-        )
-    library = root() / name / f"{_cuda_variants()[0] if toolkit else 'cpu'}.so"
-    try:
-        _build_once(library, toolkit)
-    except compiler.BuildError as error:
-        if second_best is None:
-            raise
-        warnings.warn(f"precise uses {second_best}, since {error}", RuntimeWarning, stacklevel=1)
-        return second_best
-    return library
+    # Unlike Path.glob, this takes a folder that cannot be read for an empty one.
+    return [
+        folder / file
+        for folder in (BUNDLED / name, root() / name)
+        for file in sorted(glob.glob("*.so", root_dir=folder))
+        if is_whole(folder / file)
+    ]
 
 
-def _build_once(library: Path, toolkit: cuda.Toolkit | None) -> None:
+def place_for(cuda: Cuda | None) -> Path:
+    return root() / key() / f"{cuda.code.stem if cuda else 'cpu'}.so"
+
+
+def _failure_file(library: Path, cuda: Cuda | None) -> Path:
+    return library.with_suffix(f".{compiler.signature(cuda)}.failed" if cuda else ".failed")
+
+
+def earlier_failure(cuda: Cuda) -> str | None:
+    """How this build failed when it was last tried with the same tools and settings."""
+    try:
+        return _failure_file(place_for(cuda), cuda).read_text(errors="replace")
+    except OSError:
+        return None
+
+
+def build(cuda: Cuda | None) -> Path:
     """Of all the processes that call this together, one builds and the others share its outcome.
 
     The kernel drops the lock when its holder dies, and the library appears by an atomic rename. So
     a killed build leaves only a work folder behind, which the next one removes.
     """
+    host.check_tools()
     import filelock
 
-    compiler.check_tools()
-    failure = library.with_suffix(".failed")
+    library = place_for(cuda)
+    failure = _failure_file(library, cuda)
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(library.parent / "lock")
         try:
             held, waited = lock.acquire(blocking=False), False
         except filelock.Timeout:
-            _say("waiting for another process to build the extension")
+            say("waiting for another process to build the extension")
             held, waited = lock.acquire(), True
         with held:
-            if library.exists():
-                return
+            if is_whole(library):
+                return library
             if waited and failure.exists():
-                raise compiler.BuildError(failure.read_text(errors="replace"))
+                raise BuildError(failure.read_text(errors="replace"))
+            failure.unlink(missing_ok=True)
             try:
-                _build(library, toolkit)
-            except compiler.BuildError as error:
+                _build(library, cuda)
+            except BuildError as error:
                 failure.write_text(str(error), errors="replace")
                 raise
     except (OSError, NotImplementedError) as error:  # the latter, from a file system without locks
-        raise compiler.BuildError(
+        raise BuildError(
             f"cannot build in {library.parent} ({error}). Set TORCH_EXTENSIONS_DIR to a writable "
             "folder."
         ) from error
+    return library
 
 
-def _build(library: Path, toolkit: cuda.Toolkit | None) -> None:
+def _build(library: Path, cuda: Cuda | None) -> None:
     folder = library.parent
-    for failure in folder.glob("*.failed"):
-        failure.unlink()
     for abandoned in folder.glob("work-*"):
         shutil.rmtree(abandoned, ignore_errors=True)
-    kernels = f"CPU and CUDA {toolkit.version}" if toolkit else "CPU"
-    _say(
+    kernels = f"CPU and CUDA {dotted(cuda.code.toolkit)} ({cuda.code})" if cuda else "CPU"
+    say(
         f"building {kernels} kernels for torch {torch.__version__} in {folder}. "
-        "This takes a few minutes, once."
+        f"This takes {'a few minutes' if cuda else 'a minute or two'}, once."
     )
+    objects = folder / f"objects-{compiler.signature(None)}"
+    objects.mkdir(exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix="work-", dir=folder))
     try:
-        built = compiler.compile_extension(work, toolkit, library.with_suffix(".log"))
+        built = compiler.compile_extension(work, objects, cuda, library.with_suffix(".log"))
         if key() != folder.name:
-            raise compiler.BuildError("the sources changed during the build. Import again.")
+            raise BuildError("the sources changed during the build. Run the program again.")
         with built.open("rb") as file:  # or a power cut could leave the name without the bytes
             os.fsync(file.fileno())
         os.replace(built, library)
+    except BuildError:
+        if cuda is None:  # one of them may be the cause
+            for earlier in objects.iterdir():
+                earlier.unlink()
+        raise
     finally:
+        # Also after a failure: the CPU build that follows a failed CUDA build needs most of them.
+        if key() == folder.name:
+            for finished in compiler.finished_objects(work):
+                os.replace(finished, objects / finished.name)
         shutil.rmtree(work, ignore_errors=True)
-
-
-def _say(message: str) -> None:
-    print(f"precise: {message}", file=sys.stderr, flush=True)

@@ -63,10 +63,11 @@ def _backward_decomposition(
     dtype = arithmetic_dtype(grad_output.dtype, weight.dtype, x_dtype, bias_dtype or x_dtype)
     grad = grad_output.to(dtype)
     rows = grad.unsqueeze(0).flatten(0, -2)
-    grad_x = decomposition(grad, weight.T, out_dtype=x_dtype) if mask[0] else None
+    # The op and not its formula, whose own derivative would follow autocast.
+    grad_x = linear(grad, weight.T, out_dtype=x_dtype) if mask[0] else None
     grad_weight = grad_bias = None
     if mask[1] and x is not None:
-        grad_weight = decomposition(rows.T, x.unsqueeze(0).flatten(0, -2).T, out_dtype=weight.dtype)
+        grad_weight = linear(rows.T, x.unsqueeze(0).flatten(0, -2).T, out_dtype=weight.dtype)
     if mask[2] and bias_dtype is not None:
         grad_bias = cast.decomposition(rows.sum(0), bias_dtype)
     return grad_x, grad_weight, grad_bias

@@ -1,8 +1,9 @@
-"""`import precise` in new processes, with the real lock and ninja but a stand-in compiler."""
+"""The first use in new processes, with the real lock and ninja but a stand-in compiler."""
 
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from install.machine import USE_AN_OP, wait_until
+from install.stand_ins import LIBRARY, make_nvml, make_toolkit
 from precise import _native
 
 # Forking spares seven imports of torch. The children share nothing of precise.
@@ -20,7 +22,7 @@ import os, torch
 for _ in range(8):
     if os.fork() == 0:
         import precise
-        works = precise._native.is_loaded() and precise.srelu(torch.zeros(1)).item() == 0
+        works = precise.srelu(torch.zeros(1)).item() == 0 and precise._native.is_loaded()
         os.write(1, f"outcome: {works or precise._native.failure!r}\\n".encode())
         os._exit(0)
 for _ in range(8):
@@ -45,7 +47,7 @@ def import_eight_at_once(machine):
 
 
 def files_in(folder):
-    return sorted(file.name for file in folder.iterdir() if file.name != "lock")
+    return sorted(file.name for file in folder.iterdir() if file.suffix)
 
 
 def test_eight_importers_get_one_build_and_the_package_may_be_read_only(machine):
@@ -60,6 +62,7 @@ def test_eight_importers_get_one_build_and_the_package_may_be_read_only(machine)
     assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
 
 
+@pytest.mark.install
 def test_eight_importers_share_one_failure_and_the_next_tries_again(machine):
     machine.have_the_linker_run("echo 'ops.cpp:1:2: error: planted'; exit 1")
     outcomes = import_eight_at_once(machine)
@@ -73,11 +76,16 @@ def test_eight_importers_share_one_failure_and_the_next_tries_again(machine):
     assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
 
 
-def test_the_compiler_may_be_a_command(machine):
-    machine.check(USE_AN_OP, CXX=f"env {machine.environment['CXX']} -pipe")
+def test_a_build_shows_progress_and_the_compiler_may_be_a_command(machine):
+    command = shlex.join(["env", machine.environment["CXX"], "-pipe"])
+    result = machine.check(USE_AN_OP, CXX=command)
     assert machine.links == 1
+    steps = re.findall(r"precise: step (\d+) of (\d+) ended at \d+ s", result.stderr)
+    count = len(machine.compiled) + 1
+    assert steps == [(str(i + 1), str(count)) for i in range(count)]
 
 
+@pytest.mark.install
 def test_a_killed_build_does_not_break_the_next_import(machine):
     machine.hold_the_linker()
     process = machine.start(USE_AN_OP, start_new_session=True, stderr=subprocess.DEVNULL)
@@ -95,31 +103,23 @@ def test_a_killed_build_does_not_break_the_next_import(machine):
     assert files_in(machine.cache) == ["cpu.log", "cpu.so"]
 
 
-def test_without_a_compiler_the_ops_say_why_and_the_other_tools_work(machine):
+def test_the_tools_that_need_no_op_start_no_build(machine):
     code = """
-import pytest, torch, precise
+import torch, precise
 
 x = torch.ones(1, 2)
-for call in [
-    lambda: precise.srelu(x),
-    lambda: precise.nn.SReLU()(x),
-    lambda: precise.rotary(x, x[:, :1], x[:, :1]),
-    lambda: precise.linear(x, x),
-    lambda: precise.cast(x, torch.half),
-]:
-    with pytest.raises(RuntimeError, match="`no-such-compiler` was not found.*set CXX"):
-        call()
-
-model = precise.pin(torch.nn.Linear(2, 2), "bias").bfloat16()
-assert (model.weight.dtype, model.bias.dtype) == (torch.bfloat16, torch.float32)
+model = precise.pin(torch.nn.Linear(2, 2).double(), "bias", dtype=torch.bfloat16).bfloat16()
+precise.check_pins(model)
 with precise.autocast(model, torch.bfloat16):
     assert model(x).dtype == torch.bfloat16
 assert precise.high_precision(torch.square)(x.half() * 3).tolist() == [[9, 9]]
 assert precise.reference.srelu(x * 0).tolist() == [[0, 0]]
-assert "bias" in str(precise.audit(model, (x.bfloat16(),)))
+assert "bias" in str(precise.audit(model, (x.bfloat16(),), backward=True))
+assert torch.ops.precise.srelu.default in precise.decompositions()
+precise.nn.SReLU(2)
 """
-    result = machine.check(code, CXX="no-such-compiler")
-    assert "RuntimeWarning: precise's ops are unavailable" in result.stderr
+    assert "precise" not in machine.check(code).stderr
+    assert not machine.cache.exists()
 
 
 def test_a_binary_of_other_sources_is_never_loaded(machine):
@@ -136,21 +136,79 @@ def test_a_binary_of_other_sources_is_never_loaded(machine):
 
 
 def test_a_wheels_binary_that_cannot_load_gives_way_to_a_local_one(machine):
-    machine.put_library(machine.package / "_prebuilt" / machine.cache.name).write_text("damaged")
+    machine.put_library(machine.package / "_prebuilt" / machine.cache.name).write_bytes(LIBRARY)
     local = machine.put_library(machine.cache)
     result = machine.run("-m", "precise", "build")
     assert (result.returncode, result.stdout) == (0, f"{local}\n")
 
 
-def test_a_damaged_binary_is_named(tmp_path):
-    (library := tmp_path / "cpu.so").write_text("damaged")
-    with pytest.raises(RuntimeError, match=f"cannot load {re.escape(str(library))}.*Delete"):
-        _native._import(library)
+def test_a_binary_that_cannot_load_is_named_and_the_ops_still_work(machine):
+    (library := machine.put_library(machine.cache)).write_bytes(LIBRARY)
+    result = machine.check(USE_AN_OP)
+    assert re.search(f"{re.escape(str(library))} cannot be loaded .* Delete", result.stderr)
+
+
+@pytest.mark.install
+def test_a_truncated_binary_is_linked_again_from_its_objects(machine):
+    machine.check(USE_AN_OP)
+    compiled = machine.compiled
+    os.truncate(machine.cache / "cpu.so", 100_000)
+    machine.check(USE_AN_OP + "assert precise._native.is_loaded()")
+    assert machine.links == 2
+    assert machine.compiled[len(compiled) :] == ["python.o"]
+
+
+AS_A_CUDA_BUILD = """
+import torch
+torch.version.cuda = "13.0"
+"""
+
+
+def on_a_machine_with(machine, *capabilities):
+    """The environment of a machine with these cards and nvcc."""
+    make_toolkit(machine.root / "toolkit")
+    make_nvml(machine.root / "driver", capabilities)
+    return {
+        "CUDA_HOME": str(machine.root / "toolkit"),
+        "CUDA_VISIBLE_DEVICES": "0,1",
+        "LD_LIBRARY_PATH": str(machine.root / "driver"),
+        "PRECISE_NO_CUDA": "0",
+    }
+
+
+@pytest.mark.install
+def test_a_failed_cuda_build_costs_one_warning_and_nothing_is_compiled_twice(machine):
+    environment = on_a_machine_with(machine, (8, 0))
+    (machine.root / "toolkit/broken").touch()
+    code = AS_A_CUDA_BUILD + USE_AN_OP + "assert precise._native.is_loaded()"
+    for builds in 2, 0:
+        said = machine.check(code, **environment, MAX_JOBS="1").stderr
+        assert said.count("precise: building") == builds
+        assert said.count("RuntimeWarning: precise") == said.count("error: planted in nvcc") == 1
+    assert {name for name in machine.compiled if machine.compiled.count(name) > 1} <= {"python.o"}
+
+
+@pytest.mark.install
+def test_a_card_without_code_is_named_and_fails_the_requirement(machine):
+    environment = on_a_machine_with(machine, (7, 0), (8, 0))
+    command = "import runpy; runpy.run_module('precise', run_name='__main__')"
+    result = machine.run("-c", AS_A_CUDA_BUILD + command, "--require-cuda", **environment)
+    assert result.returncode == 1
+    assert "code for 8.0+PTX, and none for a card of compute capability 7.0" in result.stderr
+    assert "compute_70" not in (machine.root / "toolkit/calls").read_text()
+
+    code = AS_A_CUDA_BUILD + "import precise; assert precise._native.is_loaded()" + USE_AN_OP
+    said = machine.check(code, **environment).stderr
+    assert said.count("RuntimeWarning: precise") == said.count("compute capability 7.0") == 1
+    assert machine.links == 1
 
 
 def test_the_command_says_what_is_in_use_and_why_cuda_is_not():
     result = subprocess.run(
-        [sys.executable, "-m", "precise", "--require-cuda"], capture_output=True, text=True
+        [sys.executable, "-m", "precise", "--require-cuda"],
+        env=os.environ | {"PRECISE_NO_BUILD": "1"},
+        capture_output=True,
+        text=True,
     )
     facts = dict(re.findall(r"^(.*?): +(.*)$", result.stdout, re.MULTILINE))
     assert facts["torch"].startswith(torch.__version__)
@@ -160,7 +218,7 @@ def test_the_command_says_what_is_in_use_and_why_cuda_is_not():
         assert (result.returncode, facts["CUDA kernels"]) == (0, f"built for {architectures}")
     else:
         assert result.returncode == 1
-        assert re.search("not a CUDA build|nvcc|PRECISE_NO_CUDA", facts["CUDA kernels"])
+        assert re.search("not a CUDA build|PRECISE_NO_", facts["CUDA kernels"])
 
 
 def test_import_is_quiet_and_adds_only_the_standard_library():

@@ -1,0 +1,130 @@
+"""The ops where there is no binary and no way to build one, or no code for a card."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from precise._native import rerouting
+from precise._ops import OPS
+from samples import each_sample, value_and_grads
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+NO_COMPILER = {"CXX": "no-such-compiler"}
+
+# These hold the kernels to more than their values.
+OF_THE_KERNELS = [
+    "long_chain_of_nodes",  # the names of autograd's nodes
+    "node_creation_hooks",
+    "(test_cast and any_shape_strides)",  # the strides of dimensions of size 1
+]
+
+
+def run_op_tests(machine, *files, only=""):
+    chosen = " and ".join([*filter(None, [only]), *(f"not {name}" for name in OF_THE_KERNELS)])
+    tests = [CHECKOUT / "tests/ops" / file for file in files]
+    options = "-q", "--device=cpu", "-pno:cacheprovider", "-k", chosen
+    result = machine.run("-m", "pytest", *options, *tests, **NO_COMPILER)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "precise has no kernels" in result.stdout
+
+
+def test_derivatives_and_autocast(machine):
+    only = "(gradcheck or hessian or test_autocast)"
+    run_op_tests(machine, "test_autograd.py", "test_autocast.py", only=only)
+
+
+@pytest.mark.install
+def test_the_ops_own_tests(machine):
+    own = [f"test_{op.name.rstrip('_')}.py" for op in OPS.values() if "backward" not in op.name]
+    shared = "test_autograd.py", "test_compile.py"
+    run_op_tests(machine, *own, *shared, only="not (inductor or gradcheck or hessian)")
+
+
+LIKE_WINDOWS = """
+import os, sys, torch, torch._dynamo
+for name in "fcntl", "grp", "pwd", "resource", "termios":
+    sys.modules[name] = None
+for name in "fork", "getuid", "killpg", "register_at_fork", "sched_getaffinity", "uname":
+    delattr(os, name)
+sys.platform = "win32"
+"""
+EVERY_TOOL = """
+import precise
+
+model = torch.nn.Sequential(torch.nn.Linear(4, 4), precise.nn.SReLU(4))
+x = torch.randn(8, 4)
+with precise.autocast(model):
+    model(x).sum().backward()
+assert torch.ops.precise.cast(x, torch.half).equal(x.half())
+assert not precise._native.is_loaded()
+"""
+
+
+def test_the_tools_work_after_one_warning_and_need_nothing_of_posix(machine):
+    said = machine.check(LIKE_WINDOWS + EVERY_TOOL).stderr
+    assert len(re.findall("Warning: precise", said)) == 1
+    assert re.search("RuntimeWarning: precise has no kernels.* Use WSL", said)
+
+
+def test_the_command_fails_and_says_how_to_get_the_kernels(machine):
+    result = machine.run("-m", "precise", **NO_COMPILER)
+    assert result.returncode == 1
+    assert "the ops run in plain PyTorch" in result.stdout
+    assert re.search("`no-such-compiler` was not found.*set CXX", result.stderr)
+
+
+DTYPES = st.sampled_from([torch.float32] * 6 + [torch.bfloat16, torch.float64, torch.int64])
+SHAPES = st.lists(st.sampled_from([1, 2, 2, 2, 4]), max_size=3)
+DEVICES = st.sampled_from(["cpu"] * 15 + ["meta"])
+TENSORS = st.builds(torch.ones, SHAPES, dtype=DTYPES, device=DEVICES)
+ARGUMENTS = {
+    "Tensor": TENSORS,
+    "Optional[Tensor]": st.none() | TENSORS,
+    "ScalarType": DTYPES,
+    "Optional[ScalarType]": st.none() | DTYPES,
+    "Optional[float]": st.sampled_from([None, 0.0, 1e-6, -1.0]),
+    "bool": st.booleans(),
+}
+
+
+def error_of(function, *args, **kwargs):
+    try:
+        function(*args, **kwargs)
+    except RuntimeError as error:
+        return str(error).partition("\nException raised from")[0]
+    return None
+
+
+@pytest.mark.parametrize("name", [name for name, op in OPS.items() if not op.mutated])
+@given(data=st.data())
+def test_the_checks_say_what_the_binary_says(name, data):
+    op, args, kwargs = OPS[name], [], {}
+    for argument in op.arguments:
+        masks = st.lists(st.booleans(), min_size=argument.N or 0, max_size=argument.N)
+        value = data.draw(ARGUMENTS.get(str(argument.real_type), masks), argument.name)
+        kwargs.update({argument.name: value}) if argument.kwarg_only else args.append(value)
+    assert error_of(op.check, *args, **kwargs) == error_of(op.overload, *args, **kwargs)
+
+
+@each_sample
+def test_a_device_without_code_takes_the_formula(sample):
+    """The CPU stands in for such a card."""
+    tensors = sample.tensors("cpu")
+
+    def profiled(lacks_code):
+        library = rerouting.reroute(lambda device: lacks_code)
+        try:
+            with torch.autograd.profiler.profile() as profile:
+                results = value_and_grads(sample, tensors)
+        finally:
+            library._destroy()
+        return results, sum(event.name.startswith("aten::") for event in profile.function_events)
+
+    (fused, few), (formula, many) = profiled(False), profiled(True)
+    assert_close(formula, fused)
+    assert many > few

@@ -1,0 +1,100 @@
+"""conda-forge's and PyPI's nvcc, freshly installed, on small sources."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from precise._build import cache, choice, compiler, host, nv_target, sources, toolkit
+
+pytestmark = [
+    pytest.mark.install,
+    pytest.mark.skipif(not str(torch.version.cuda).startswith("13."), reason="torch lacks CUDA 13"),
+]
+
+KERNEL = """
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+__global__ void convert(const __nv_bfloat16* x, __half* y) {
+  *y = __float2half(__bfloat162float(__hmul(*x, __float2bfloat16(3))));
+}
+void launch() { convert<<<1, 1>>>(nullptr, nullptr); }
+"""
+MODULE = """
+#include <Python.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+void launch();
+static PyModuleDef module{PyModuleDef_HEAD_INIT, "_precise_C"};
+PyMODINIT_FUNC PyInit__precise_C() { return PyModule_Create(&module); }
+int check() { return launch(), cudaGetLastError(); }
+"""
+
+
+@pytest.fixture(scope="module")
+def from_pypi(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pypi")
+    wanted = f"cuda-toolkit[nvcc,cudart]=={torch.version.cuda}.*"
+    subprocess.run([sys.executable, "-m", "pip", "install", "-qt", folder, wanted], check=True)
+    yield folder / "nvidia/cu13/bin"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def from_conda(tmp_path_factory):
+    if not shutil.which("micromamba"):
+        pytest.skip("no micromamba")
+    folder = tmp_path_factory.mktemp("conda") / "environment"
+    wanted = f"cuda-nvcc={torch.version.cuda}"
+    subprocess.run(
+        ["micromamba", "create", "-qyp", folder, "-c", "conda-forge", wanted], check=True
+    )
+    yield folder / "bin"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(params=["from_pypi", "from_conda"])
+def tools(request, monkeypatch):
+    """A toolkit that is only on PATH."""
+    folder = request.getfixturevalue(request.param)
+    for name in "CUDA_HOME", "CUDA_PATH", "PRECISE_NO_CUDA", "PRECISE_NO_BUILD":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    assert toolkit.find().nvcc.parent == folder
+    return toolkit.find()
+
+
+def test_it_builds_and_the_result_loads(tools, tmp_path, monkeypatch):
+    (csrc := tmp_path / "my $ources").mkdir()
+    (csrc / "kernel.cu").write_text(KERNEL)
+    (csrc / "module.cpp").write_text(MODULE)
+    units = {"k.cu": ["kernel.cu"], "m.cpp": ["module.cpp"]}
+    monkeypatch.setattr(sources, "CSRC", csrc)
+    monkeypatch.setattr(sources, "units", lambda cuda, python: units if cuda else {})
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "a $cache"))
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0;8.0")
+    (link := tmp_path / "my tools/g++").parent.mkdir()
+    link.symlink_to(host.cxx()[-1])
+    monkeypatch.setenv("CXX", str(link))
+    library = cache.build(choice.choose().better)  # whose worker loads it
+    assert library.name.endswith("_8.0.so")
+    assert f"PyInit_{compiler.MODULE_NAME}".encode() in library.read_bytes()
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+def test_the_stand_in_for_nv_target_gives_the_same_code(
+    from_pypi, from_conda, tmp_path, monkeypatch, architecture
+):
+    monkeypatch.setenv("CUDA_HOME", str(from_pypi.parent))
+    nv_target.write_if_missing(toolkit.find(), tmp_path)
+    (tmp_path / "kernel.cu").write_text(KERNEL)
+
+    def ptx(folder, *flags):
+        command = [folder / "nvcc", f"-arch={architecture}", "-ptx", *flags, "kernel.cu"]
+        subprocess.run(command, cwd=tmp_path, check=True)
+        return (tmp_path / "kernel.ptx").read_text().partition(".entry")[2]
+
+    assert ptx(from_pypi, "-I.") == ptx(from_conda) != ""
