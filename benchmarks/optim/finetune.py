@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 on Python's language reference: in float32, in bfloat16, and with ours.
+"""Fine-tunes distilgpt2's blocks on Python's manual: in float32, in bfloat16, and with ours.
 
 python -m benchmarks.optim.finetune [--plot docs/finetune.png]
 """
@@ -22,7 +22,7 @@ import precise
 MODEL = "distilbert/distilgpt2"
 FLOAT32, PLAIN, OURS = "float32", "bfloat16", "bfloat16, precise.optim.AdamW"
 STYLES = {FLOAT32: ("black", "-"), PLAIN: ("tab:red", "-"), OURS: ("tab:blue", "--")}
-LENGTH, ROWS, HELD_OUT_ROWS = 64, 2, 4
+LENGTH, ROWS, HELD_OUT_ROWS = 64, 1, 4
 
 
 class Float32Products(TorchDispatchMode):
@@ -62,11 +62,11 @@ def loss_of(model: Any, rows: Tensor) -> Tensor:
 def fine_tune(pretrained: Any, kind: str, seed: int, data: Any, options: Any) -> Run:
     rows, held_out = data
     model = copy.deepcopy(pretrained).to(torch.float32 if kind == FLOAT32 else bfloat16)
+    params = model.requires_grad_(False).transformer.h.requires_grad_().parameters()
     if kind == OURS:
-        optimizer = precise.optim.AdamW(model.parameters(), options.lr, seed=seed)
-        precise.optim.load_wide_state_dict(model, optimizer, pretrained.state_dict())
+        optimizer = precise.optim.AdamW(params, options.lr, seed=seed)
     else:
-        optimizer = torch.optim.AdamW(model.parameters(), options.lr, fused=True)
+        optimizer = torch.optim.AdamW(params, options.lr, fused=True)
 
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
     curve = {}
@@ -83,10 +83,12 @@ def fine_tune(pretrained: Any, kind: str, seed: int, data: Any, options: Any) ->
 
     state = precise.optim.wide_state_dict(model, optimizer) if kind == OURS else model.state_dict()
     blocks = [(state[k], v) for k, v in pretrained.state_dict().items() if ".h." in k]
-    same = sum((new == old.to(new.dtype)).sum().item() for new, old in blocks)
-    model.float().load_state_dict(state)
-    with torch.no_grad():
-        final = loss_of(model, held_out).item()
+    same = sum((new == old).sum().item() for new, old in blocks)
+    final = curve[options.steps]
+    if kind != FLOAT32:
+        model.float().load_state_dict(state)
+        with torch.no_grad():
+            final = loss_of(model, held_out).item()
     return Run(curve, final, same / sum(old.numel() for _, old in blocks))
 
 
@@ -112,15 +114,15 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--lr", type=float, default=1e-5)
     parser.add_argument("--steps", type=int, default=24)
-    parser.add_argument("--every", type=int, default=6, help="steps between evaluations")
+    parser.add_argument("--every", type=int, default=8, help="steps between evaluations")
     parser.add_argument("--seeds", type=int, default=3, help="each chooses the batches")
     parser.add_argument("--plot", help="where to save the curves")
     options = parser.parse_args()
 
     pretrained = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=torch.float32, attn_implementation="eager"
+        MODEL, dtype=bfloat16, attn_implementation="eager"
     )
-    pretrained.to(options.device).eval()  # no dropout
+    pretrained.to(options.device).eval()  # All runs start from these weights, with no dropout.
     data = load_rows(options.device)
     runs: dict[str, list[Run]] = {kind: [] for kind in STYLES}
     for seed in range(options.seeds):

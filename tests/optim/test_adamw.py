@@ -178,6 +178,29 @@ def test_a_scaled_step_reads_nothing_back():
     assert all(state["step"].is_meta for state in optimizer.state.values())
 
 
+def test_capture_needs_capturable(monkeypatch):
+    optimizer = AdamW(weights([BF16, F32]))
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    with pytest.raises(RuntimeError, match="needs capturable=True"):
+        optimizer.step()
+
+
+@pytest.mark.gpu
+def test_a_replayed_graph_has_the_same_bits():
+    models = [weights([BF16, F32], device="cuda") for _ in range(2)]
+    eager, captured = (AdamW(model, capturable=True) for model in models)
+    for model, optimizer in zip(models, (eager, captured), strict=True):
+        set_grads(model, 0)
+        optimizer.step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        captured.step()
+    for _ in range(3):
+        eager.step()
+        graph.replay()
+    assert_same(everything(models[1], captured), everything(models[0], eager))
+
+
 def test_flags_of_several_devices_skip_one_step():
     model = weights([F16, F32])
     optimizer = AdamW(model)

@@ -15,7 +15,7 @@ class Counting(optim.Optimizer):
 
     def __init__(self, params):
         super().__init__(params, {"lr": 1e-3, "count": 0, "tensor": torch.zeros(())})
-        self.count = 0
+        self.count = torch.zeros(())
 
     @torch.no_grad()
     def step(self, closure=None):
@@ -62,6 +62,7 @@ def test_the_bits_of_float32_also_after_resuming(make):
         assert_same(state, plain.state[twin])
 
 
+@pytest.mark.filterwarnings("error")
 def test_counts_advance_once_a_step():
     model, wide = weights([BF16] * 5), weights([F32] * 5)
     model[1].boost = wide[1].boost = 2
@@ -85,7 +86,7 @@ def test_one_bucket_is_wide_at_a_time():
 
     model = weights([BF16] * 5)
     train(model, compensate(Spy(model)), [0])
-    assert alive == [2, 2, 1]
+    assert alive[-3:] == [2, 2, 1]
 
 
 @pytest.mark.parametrize("scheduled", ["inner", "outer"])
@@ -153,15 +154,58 @@ def test_a_step_that_raises_leaves_a_usable_optimizer():
     assert not optimizer.state
 
 
-def test_an_optimizer_that_couples_parameters_is_found_out():
-    class Adaptive(optim.SGD):
-        def step(self):
-            for group in self.param_groups:
-                group["d"] = sum(param.grad.norm().item() for param in group["params"])
+class Clipping(optim.Adam):
+    """Adam's weights hardly show the clipping, but its state does."""
 
-    model = weights([BF16] * 3)
-    with pytest.raises(RuntimeError, match="works out 'd' from all of its parameters"):
-        train(model, compensate(Adaptive(model)), [0])
+    def step(self):
+        nn.utils.clip_grad_norm_([p for group in self.param_groups for p in group["params"]], 5)
+        super().step()
+
+
+class Adaptive(optim.SGD):
+    """Like Prodigy, it takes a while to act on a sum that it keeps in the group."""
+
+    def step(self):
+        group = self.param_groups[0]
+        group.setdefault("sum", 0.0)
+        group["sum"] += sum(param.grad.sign().abs().sum().item() for param in group["params"])
+        group["lr"] = 1e-2 if group["sum"] > 400 else 1e-3
+        super().step()
+
+
+@pytest.mark.parametrize("make", [Clipping, Adaptive])
+def test_an_optimizer_that_couples_parameters_gets_them_all(make):
+    model, wide = weights([BF16] * 5), weights([F32] * 5)
+    optimizer = compensate(make(model))
+    with pytest.warns(UserWarning, match="widens all of them at once") as caught:
+        train(model, optimizer, range(5))
+    train(wide, make(wide), range(5))
+    assert_same(wide_state_dict(model, optimizer), wide.state_dict())
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_noisy_optimizer_draws_the_numbers_of_its_float32_run():
+    class Langevin(optim.SGD):
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.data.add_(torch.randn_like(param) - param.grad, alpha=1e-3)
+
+    model, wide = weights([BF16] * 5), weights([F32] * 5)
+    optimizer = compensate(Langevin(model))
+    for pair in (model, optimizer), (wide, Langevin(wide)):
+        torch.manual_seed(0)
+        train(*pair, range(2))
+    assert_same(wide_state_dict(model, optimizer), wide.state_dict())
+
+
+def test_a_large_parameter_in_another_layout():
+    model, wide = (weights([dtype], (3, 2**17 + 1)) for dtype in (BF16, F32))
+    model[0].data = model[0].data.t().contiguous().t()
+    optimizer = compensate(optim.SGD(model, lr=2**-10))
+    train(model, optimizer, range(2))
+    train(wide, optim.SGD(wide, lr=2**-10), range(2))
+    assert_same(wide_state_dict(model, optimizer), wide.state_dict())
 
 
 def test_what_it_refuses():

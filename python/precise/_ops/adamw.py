@@ -1,6 +1,6 @@
 """One AdamW step on 16-bit parameters and their remainders. `precise.optim.AdamW` calls it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,9 +10,8 @@ from . import _codes
 from ._batching import Dims, sample_by_sample
 from ._check import Checker, holds
 from ._op import Op
+from ._pieces import pieces
 from ._sharding import Placed, Shape
-
-_PIECE = 2**18  # elements at a time, which bounds the temporaries
 
 
 def decomposition(
@@ -61,8 +60,9 @@ def decomposition(
 
     for i, param in enumerate(params):
         tensors = [param, grads[i], remainders[i], exp_avgs[i], exp_avg_sqs[i]]
+        tensors = [tensor.detach() for tensor in (*tensors, *max_exp_avg_sqs[i : i + 1])]
         position = offsets[i]
-        for weight, grad, remainder, *moments in _pieces([*tensors, *max_exp_avg_sqs[i : i + 1]]):
+        for weight, grad, remainder, *moments in pieces(tensors):
             m, v, *top = (moment.float() for moment in moments)
             g = grad.float() * unscale
             m = m + (g - m) * (1 - beta1)
@@ -94,24 +94,6 @@ def _power(base: float, exponents: Tensor) -> Tensor:
 def _sqrt(x: Tensor) -> Tensor:
     """Correctly rounded. On the CPU torch's float32 root, which may be MKL's, is not always."""
     return x.double().sqrt().float() if x.is_cpu else x.sqrt()
-
-
-def _pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-    """Matching views of tensors of one shape, in the first one's memory order."""
-    order = sorted(range(tensors[0].dim()), key=lambda dim: -tensors[0].stride(dim))
-    return _cut([tensor.detach().permute(order) for tensor in tensors])
-
-
-def _cut(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-    first = tensors[0]
-    if first.numel() <= _PIECE:
-        yield tensors
-    elif len(first) == 1:
-        yield from _cut([tensor[0] for tensor in tensors])
-    else:
-        rows = max(1, _PIECE * len(first) // first.numel())
-        for start in range(0, len(first), rows):
-            yield from _cut([tensor[start : start + rows] for tensor in tensors])
 
 
 def _check(*args: Any, **kwargs: Any) -> None:

@@ -101,6 +101,9 @@ class AdamW(Compensating, torch.optim.AdamW):
 
     @eager  # The step is one kernel already. Tracing it would add only time, and recompilations.
     def _update(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if is_capturing and not all(group["capturable"] for group in self.param_groups):
+            raise RuntimeError(f"{self._name}: capturing a CUDA graph needs capturable=True")
         for group, (device, is_narrow, _), batch in self._batches():
             scale = None if grad_scale is None else grad_scale.to(device)
             # GradScaler adds up its devices' flags, but the count of steps needs 0 or 1.

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._ops import _codes, _shards
-from ._remainders import REMAINDER, as_bytes, from_bytes
+from .._ops import _shards
+from ._remainders import REMAINDER, as_bytes, from_bytes, join
 
 Group = dict[str, Any]
 State = dict[str, Any]
@@ -83,12 +83,10 @@ class Compensating(Optimizer):
     def wide(self, param: Tensor) -> Tensor:
         """A copy of the weight that is being trained: in float32 if ``param`` has 16 bits."""
         remainder = self._remainder(param)
-        with torch.no_grad():
-            if remainder is None:
-                return param.to(torch.float32 if param.dtype in REMAINDER else None, copy=True)
-            shard = _shards.local(param)
-            joined = _codes.join(shard, _shards.local(remainder).to(shard.device))
-            return _shards.as_shard_of(joined, param)
+        if remainder is not None:
+            return join(param, remainder)
+        dtype = torch.float32 if param.dtype in REMAINDER else param.dtype
+        return param.detach().to(dtype, copy=True)
 
     def _remainder(self, param: Tensor) -> Tensor | None:
         state = self.state.get(param) or self._early.get(param, {})

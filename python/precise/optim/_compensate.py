@@ -1,44 +1,37 @@
 """Float32 weights for any optimizer, made one bucket at a time."""
 
 import copy
+import functools
 import inspect
-from collections import OrderedDict, defaultdict
+import math
+import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
-from .._ops import _codes, _shards
+from .._core.nested import map_tensors
+from . import _worker
 from ._base import VERSION, VERSION_KEY, Compensating, Group, State, eager
-from ._remainders import REMAINDER
+from ._remainders import REMAINDER, split_into
 
 _BUCKET = 2**22  # elements that are wide at once, unless one parameter alone has more
 
 _Bucket = dict[int, list[int]]  # for some of the groups, the positions of some of their parameters
-_PER_PARAM = {"params", "param_names"}  # the lists in a group
-
-
-class _Shared(NamedTuple):
-    """What a step leaves outside the state of single parameters."""
-
-    attributes: dict[str, Any]
-    groups: dict[int, Group]
-    state: dict[Any, Any]
 
 
 def compensate(optimizer: Optimizer) -> Optimizer:
     """Gives an optimizer's 16-bit parameters float32 weights and float32 state.
 
     Each step joins a few parameters at a time with their remainders, lets ``optimizer`` update
-    these float32 weights, and splits them again. The optimizer must therefore treat parameters one
-    by one, as SGD, Adafactor and Muon do. Use the result in its place from then on: the two share
-    their groups, state and hooks.
+    these float32 weights, and splits them again. That suits an optimizer that treats parameters one
+    by one, as SGD, Adafactor and Muon do. One that turns out not to gets all of them at once, with
+    a warning. Use the result in the optimizer's place: the two share groups, state and hooks.
 
     Raises:
-        TypeError: The optimizer needs all parameters at once, as LBFGS does, or wraps another.
+        TypeError: The optimizer's step needs a closure, as LBFGS's does, or it wraps another.
 
     Example:
         >>> optimizer = precise.optim.compensate(torch.optim.SGD(model.parameters(), lr=1e-3))
@@ -61,10 +54,6 @@ def _why_not(optimizer: object) -> str | None:
     return None
 
 
-def _is_hooks(name: str) -> bool:
-    return name.startswith("_optimizer_") and name.endswith("_hooks")
-
-
 def _forward(name: str) -> Any:
     return property(lambda self: getattr(self._inner, name))
 
@@ -72,10 +61,8 @@ def _forward(name: str) -> Any:
 class Compensated(Compensating):
     """What :func:`compensate` returns.
 
-    Note [Buckets]
-    The inner optimizer never sees a 16-bit parameter. Each bucket is stepped by a shallow copy of
-    it, whose groups and state hold float32 stand-ins. Every copy starts from the optimizer as it
-    was before the step, so a count that it keeps in a group or an attribute advances only once.
+    The inner optimizer never sees a 16-bit parameter. Each bucket is stepped by a worker, whose
+    groups and state hold float32 stand-ins. See Note [Workers].
     """
 
     defaults, param_groups, state = map(_forward, ("defaults", "param_groups", "state"))
@@ -104,8 +91,7 @@ class Compensated(Compensating):
             self._inner.__setstate__({"param_groups": self.param_groups} | state)
             return
         self._inner: Optimizer = state["_inner"]
-        hooks = {name: value for name, value in vars(self._inner).items() if _is_hooks(name)}
-        super().__setstate__(state | hooks)
+        super().__setstate__(state | _worker.hooks_of(self._inner))
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict):
@@ -118,36 +104,34 @@ class Compensated(Compensating):
         for param in group["params"]:
             if param.dtype in REMAINDER and (state := self.state.get(param)):
                 if REMAINDER[param.dtype] not in state:
-                    state.update(tree_map_only(Tensor, _widened, state))
+                    state.update(map_tensors(_widened, state))
                 if isinstance(self._inner, torch.optim.Adagrad) and state["step"] == 0:
                     state["sum"].fill_(self.defaults["initial_accumulator_value"])  # unrounded
                 self._start(param)
 
     @eager
     def _update(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
-        buckets = list(self._buckets())
+        buckets = list(self._buckets(_BUCKET))
+        if len(buckets) > 1 and self._is_coupled:
+            buckets = list(self._buckets(math.inf))
         vars(self._inner)["_opt_called"] = True  # or a scheduler that was given it would warn
         if found_inf:
             return
-        outcome = _Shared({}, {}, {})
-        for bucket in buckets:
-            self._step_bucket(bucket, grad_scale, outcome)
-        self._keep(outcome)
+        workers = [self._step_bucket(bucket, grad_scale) for bucket in buckets]
+        for bucket, worker in zip(buckets, workers, strict=True):
+            _worker.take_over(self._inner, worker, [self.param_groups[i] for i in bucket])
 
-    def _step_bucket(self, bucket: _Bucket, grad_scale: Tensor | None, outcome: _Shared) -> None:
-        worker, weights = self._worker(bucket, grad_scale)
-        # torch wraps a class's step to call the hooks, which have been called for this one.
-        inspect.unwrap(type(worker).step, stop=lambda step: not hasattr(step, "hooked"))(worker)
-        for number, group in zip(bucket, worker.param_groups, strict=True):
-            options = {key: group[key] for key in group if key not in _PER_PARAM}
-            self._check_agree(outcome.groups.setdefault(number, options), options)
-        self._store(worker, weights)
-        outcome.state.update(_shared(worker.state))
-        for name, value in vars(worker).items():
-            if name not in ("state", "param_groups") and not _is_hooks(name):
-                outcome.attributes[name] = value
+    @functools.cached_property
+    def _is_coupled(self) -> bool:
+        if is_coupled := _worker.couples_parameters(self._inner):
+            warnings.warn(
+                f"{self._name}: this optimizer does not seem to treat parameters one by one, so "
+                "each step widens all of them at once, which takes 8 more bytes for each",
+                stacklevel=1,
+            )
+        return is_coupled
 
-    def _buckets(self) -> Iterator[_Bucket]:
+    def _buckets(self, most: float) -> Iterator[_Bucket]:
         bucket: _Bucket = {}
         size = 0
         for number, group in enumerate(self.param_groups):
@@ -156,7 +140,7 @@ class Compensated(Compensating):
                     continue
                 self._check_not_cast(param)
                 extra = param.numel() if param.dtype in REMAINDER else 0
-                if size and size + extra > _BUCKET:
+                if size and size + extra > most:
                     yield bucket
                     bucket, size = {}, 0
                 bucket.setdefault(number, []).append(position)
@@ -164,27 +148,26 @@ class Compensated(Compensating):
         if bucket:
             yield bucket
 
-    def _worker(
-        self, bucket: _Bucket, grad_scale: Tensor | None
-    ) -> tuple[Optimizer, dict[Tensor, Tensor]]:
-        """The optimizer of one bucket, and its stand-in for each parameter. See Note [Buckets]."""
-        worker = object.__new__(type(self._inner))
-        for name, value in vars(self._inner).items():
-            vars(worker)[name] = OrderedDict() if _is_hooks(name) else value
-        worker.state = defaultdict(dict, copy.deepcopy(_shared(self.state)))
-        worker.param_groups = []
-        weights = {}
+    def _step_bucket(self, bucket: _Bucket, grad_scale: Tensor | None) -> Optimizer:
+        """Returns the worker, which no longer holds the stand-ins."""
+        worker, weights = _worker.new_worker(self._inner), {}
         for number, positions in bucket.items():
             group = self.param_groups[number]
-            options = {k: v.clone() if isinstance(v, Tensor) else v for k, v in group.items()}
-            for key in group.keys() & _PER_PARAM:
-                options[key] = [group[key][position] for position in positions]
-            for param in options["params"]:
+            params = [group["params"][position] for position in positions]
+            for param in params:
                 weights[param] = weight = self._stand_in(param, grad_scale)
                 state = self.state.get(param, {})
                 worker.state[weight] = {k: state[k] for k in state if k not in REMAINDER.values()}
-            worker.param_groups.append(options | {"params": [*map(weights.get, options["params"])]})
-        return worker, weights
+            _worker.add_group(worker, group, positions, [weights[param] for param in params])
+        _worker.step(worker)
+        for param, weight in weights.items():
+            state = self._start(param)
+            state.update(worker.state.pop(weight, {}))
+            if weight is not param:
+                split_into(param, state[REMAINDER[param.dtype]], weight)
+        for group in worker.param_groups:
+            group["params"] = []
+        return worker
 
     def _stand_in(self, param: Tensor, grad_scale: Tensor | None) -> Tensor:
         assert param.grad is not None
@@ -197,34 +180,6 @@ class Compensated(Compensating):
             assert weight.grad is not None
             weight.grad.div_(grad_scale.to(param.device).reshape(()))
         return weight
-
-    def _check_agree(self, first: Group, group: Group) -> None:
-        for key, value in first.items():
-            if isinstance(value, int | float) and group.get(key) != value:
-                raise RuntimeError(
-                    f"{self._name}: the optimizer works out {key!r} from all of its parameters, so "
-                    "it cannot be run on a few at a time. This step has updated only some of them."
-                )
-
-    def _store(self, worker: Optimizer, weights: dict[Tensor, Tensor]) -> None:
-        for param, weight in weights.items():
-            self._start(param).update(worker.state[weight])
-            if weight is not param:
-                targets = param, self.state[param][REMAINDER[param.dtype]]
-                parts = _codes.split(_shards.local(weight), param.dtype)
-                for target, part in zip(targets, parts, strict=True):
-                    target.copy_(_shards.as_shard_of(part, param))
-
-    def _keep(self, outcome: _Shared) -> None:
-        vars(self._inner).update(outcome.attributes)
-        self.state.update(outcome.state)
-        for number, options in outcome.groups.items():
-            group = self.param_groups[number]
-            for key, value in options.items():
-                if isinstance(group.get(key), Tensor):
-                    group[key].copy_(value)  # A scheduler may hold this very tensor.
-                else:
-                    group[key] = value
 
     def _convert(self, param: Tensor, group: Group, saved: State) -> State:
         is_ours = REMAINDER.get(param.dtype) in saved
@@ -242,12 +197,12 @@ class Compensated(Compensating):
                 self._check_shape(param, key, value)
             state[key] = copy.deepcopy(value)
             if key != "step" or group.get("fused") or group.get("capturable"):
-                state[key] = tree_map_only(Tensor, placed, state[key])
+                state[key] = map_tensors(placed, state[key])
         return state
 
     def _check_shape(self, param: Tensor, key: str, value: Tensor) -> None:
         """torch's own optimizers keep numbers, and tensors that broadcast to the parameter."""
-        if not type(self._inner).__module__.startswith("torch.optim.") or value.dim() == 0:
+        if not _worker.is_torchs(self._inner) or value.dim() == 0:
             return
         sizes = zip(value.shape, param.shape, strict=False)
         if value.dim() != param.dim() or any(size not in (1, full) for size, full in sizes):
@@ -259,8 +214,3 @@ class Compensated(Compensating):
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in REMAINDER else tensor
-
-
-def _shared(state: dict[Any, Any]) -> dict[Any, Any]:
-    """The entries of an optimizer's state that belong to no parameter."""
-    return {key: value for key, value in state.items() if not isinstance(key, Tensor)}

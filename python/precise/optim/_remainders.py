@@ -1,4 +1,4 @@
-"""How remainders appear in an optimizer's state, and in its `state_dict`.
+"""Remainders: how they make float32 weights, and how they are saved.
 
 Note [Saved remainders]
 A remainder is an int16 tensor of its parameter's shape. Neither NCCL nor gloo can send int16, so
@@ -12,10 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops import _shards
+from .._ops import _codes, _shards
+from .._ops._pieces import pieces
 
 # A remainder means nothing beside a parameter of another dtype, so its key names the dtype.
 REMAINDER = {torch.bfloat16: "bfloat16_remainder", torch.float16: "float16_remainder"}
+
+
+@torch.no_grad()
+def join(param: Tensor, remainder: Tensor) -> Tensor:
+    """The float32 weight, laid out and sharded like `param`."""
+    shard = _shards.local(param)
+    weight = torch.empty_like(shard, dtype=torch.float32)
+    for whole, upper, lower in pieces([weight, shard, _shards.local(remainder)]):
+        whole.copy_(_codes.join(upper, lower.to(upper.device)))
+    return _shards.as_shard_of(weight, param)
+
+
+@torch.no_grad()
+def split_into(param: Tensor, remainder: Tensor, weight: Tensor) -> None:
+    """Undoes `join`."""
+    for upper, lower, whole in pieces([*map(_shards.local, (param, remainder, weight))]):
+        parts = _codes.split(whole.to(upper.device, torch.float32), upper.dtype)
+        upper.copy_(parts[0])
+        lower.copy_(parts[1])
+    torch.autograd.graph.increment_version(param)  # A DTensor does not share its shard's.
 
 
 def as_bytes(remainder: Tensor) -> Tensor:

@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from .._ops import _codes, _shards
 from ._base import Compensating, describe, unwrap
-from ._remainders import REMAINDER
+from ._remainders import REMAINDER, split_into
 
 
 def wide_state_dict(model: Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -50,27 +49,21 @@ def load_wide_state_dict(model: Module, optimizer: Optimizer, state: Mapping[str
     own = model.state_dict(keep_vars=True)
     ours = _our_optimizer("load_wide_state_dict", optimizer, own)
     sources = {own[n]: state[n] for n in own if n in state and isinstance(own[n], Tensor)}
-    narrow = copy.copy(own)  # with the modules' versions
-    narrow.update(state)
     _check_fit(own, state, sources)
 
     remainders = {}
-    with torch.no_grad():
-        for param in ours._params():
-            if param in sources and param.dtype in REMAINDER:
-                ours._check_not_cast(param)
-                sources[param], remainders[param] = _split(sources[param], param)
-        narrow.update((n, sources[own[n]]) for n in own if isinstance(own[n], Tensor))
-        model.load_state_dict(narrow)
+    for param in ours._params():
+        if param in sources and param.dtype in REMAINDER:
+            ours._check_not_cast(param)
+            weight, sources[param] = sources[param], torch.empty_like(param)
+            remainders[param] = torch.empty_like(param, dtype=torch.int16)
+            split_into(sources[param], remainders[param], weight)
+    narrow = copy.copy(own)  # with the modules' versions
+    for name, value in own.items():
+        narrow[name] = sources[value] if isinstance(value, Tensor) else state[name]
+    model.load_state_dict(narrow)
     for param, remainder in remainders.items():
         ours._set_remainder(param, remainder)
-
-
-def _split(weight: Tensor, param: Tensor) -> tuple[Tensor, Tensor]:
-    """The rounded weight stays on its device until it is loaded; the remainder joins `param`."""
-    parts = _codes.split(_shards.local(weight).float(), param.dtype)
-    rounded, remainder = (_shards.as_shard_of(part, weight) for part in parts)
-    return rounded, torch.empty_like(param, dtype=torch.int16).copy_(remainder)
 
 
 def _our_optimizer(caller: str, optimizer: Optimizer, own: Mapping[str, Any]) -> Compensating:
