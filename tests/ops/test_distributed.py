@@ -277,7 +277,8 @@ def lists_of_tensors_are_placed_one_by_one():
     for args in plain, placed:
         torch.ops.precise.adamw_(*args)
     for actual, expected in zip(placed[:6], plain[:6], strict=True):
-        torch.testing.assert_close([*map(whole, actual)], expected, rtol=0, atol=0)
+        for a, b in zip(actual, expected, strict=True):
+            assert_same_bits(whole(a.float()), b.float())  # gloo cannot gather int16
     placed[2] = sharded(arguments(), [Replicate(), Replicate()])[2]
     with pytest.raises(RuntimeError, match="remainders is written in place, so it must be placed"):
         torch.ops.precise.adamw_(*placed)
