@@ -55,7 +55,7 @@ bench: $(VENV)/.with-plot ## Time the ops on DEVICE, and write tables and a plot
 	$(BIN)/python -m benchmarks.kernels --device $(DEVICE) --out "$(OUT)"
 
 cuda-check: $(VENV)/.with-checks ## Run the CUDA kernels on the host; needs no GPU and no nvcc
-	$(PYTEST) tests/ops tests/emulator --device emulated
+	$(PYTEST) tests/ops tests/differential tests/emulator --device emulated
 	$(CMAKE) -S tests/native -B build/native
 	$(IN_VENV) cmake --build build/native
 	$(IN_VENV) ctest --test-dir build/native --parallel 3 --output-on-failure

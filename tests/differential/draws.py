@@ -68,7 +68,9 @@ class Draw:
                 extent = (-(-extent // unit) + self.any(0, 1, 2, 5)) * unit
         pack = lanes(values.dtype)
         offset = self.any(0, 0, pack) + (self.random.randrange(1, pack) if misaligned else 0)
-        last = offset + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
+        last = offset + sum(
+            (n - 1) * stride for n, stride in zip(values.shape, strides, strict=True)
+        )
         filler = math.nan if values.is_floating_point() else -1
         storage = torch.full((max(last, 0) + 1,), filler, dtype=values.dtype)
         return storage.as_strided(values.shape, strides, offset).copy_(values)
@@ -76,11 +78,24 @@ class Draw:
     def tensor(self, shape, dtype, **layout):
         return self.place(self.values(shape).to(dtype), **layout)
 
+    def rows(self, name, shape, dtype, unit, misaligned=False):
+        """Dense rows that have their own order, their own gaps, and their own repeats."""
+        *rows, width = shape
+        if self.feature(f"{name} repeats"):
+            rows = [self.any(size, 1) for size in rows]
+        order = self.order(len(rows)) if self.feature(f"{name} is permuted") else range(len(rows))
+        # Rows that do not fill whole units are aligned only if there are gaps.
+        gaps = self.feature(f"{name} has gaps") or width % unit != 0
+        layout = {"order": [*order, len(rows)], "gaps": gaps, "unit": unit}
+        return self.tensor((*rows, width), dtype, misaligned=misaligned, **layout)
+
     def awkward(self, shape, dtype, **layout):
         """Like `tensor`, with values of every size, ties of both 16-bit dtypes, and non-numbers."""
         kinds, exponents, picks = torch.randint(60, (3, *shape), generator=self.generator)
         values = self.values(shape)
         values = torch.where(kinds < 20, (values * 2048).round() / 2048, values)
         values = torch.where(kinds % 2 == 0, values * 2.0 ** (exponents - 40), values)
-        special = torch.tensor([0.0, -0.0, math.inf, -math.inf, math.nan, 65520], dtype=values.dtype)
+        special = torch.tensor(
+            [0.0, -0.0, math.inf, -math.inf, math.nan, 65520], dtype=values.dtype
+        )
         return self.place(torch.where(kinds > 57, special[picks % 6], values).to(dtype), **layout)

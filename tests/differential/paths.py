@@ -42,7 +42,9 @@ class Path:
     share: float = 1
 
     def among(self, launches):
-        return {k for k, wide in launches if re.match(self.kernels, k) and self.wide in (None, wide)}
+        return {
+            k for k, wide in launches if re.match(self.kernels, k) and self.wide in (None, wide)
+        }
 
 
 def each_path(paths):
@@ -74,7 +76,7 @@ class Devices:
 
     def compare(self, path):
         """Checks the path's calls. Only the emulator can count, but a card gets the same calls."""
-        arrived, kernels = [], set()
+        arrived, strays, kernels = [], [], set()
         for seed in range(path.calls):
             draw = Draw(f"{path.name} {seed}")
             tuning = {name: draw.any(*values) for name, values in TUNINGS.items()}
@@ -89,10 +91,13 @@ class Devices:
             if found := path.among(made):
                 arrived.append(draw)
                 kernels |= found
+            else:
+                strays.append(f"call {seed}, with {draw.features}, launched {list(made)}")
         if self.emulator:
-            assert len(arrived) >= path.share * path.calls
-            assert kernels == {k for k in self.emulator.kernels if re.match(path.kernels, k)}
-            assert not missing_pairs(arrived)
+            assert len(arrived) >= path.share * path.calls, f"{len(strays)} strayed: {strays[:3]}"
+            unused = {k for k in self.emulator.kernels if re.match(path.kernels, k)} - kernels
+            assert not unused, f"never launched: {unused}"
+            assert not (missing := missing_pairs(arrived)), f"never together: {missing}"
 
 
 def missing_pairs(draws):
@@ -101,7 +106,5 @@ def missing_pairs(draws):
     missing = []
     for a, b in itertools.combinations(options, 2):
         seen = {(draw.features.get(a), draw.features.get(b)) for draw in draws}
-        missing += [
-            {a: x, b: y} for x in options[a] for y in options[b] if (x, y) not in seen
-        ]
+        missing += [{a: x, b: y} for x in options[a] for y in options[b] if (x, y) not in seen]
     return missing

@@ -7,105 +7,106 @@ from differential.draws import lanes
 from differential.paths import Path, each_path
 from oracle import assert_same_bits
 
-OPERANDS = "x", "cos", "sin"
+TABLE_DTYPES = torch.float32, torch.float64
 
 
-def draw_rows(draw, most):
-    sizes = [1, 2, 3, 4, 5, 9]
-    return draw.shape(*[sizes] * draw.any(0, 1, 2, 3, 3, 3, 4), most=most)
+def draw_leading(draw, most):
+    return draw.shape(*[[1, 2, 3, 4, 5, 9]] * draw.any(0, 1, 2, 3, 3, 3, 4), most=most)
 
 
-def draw_operand(draw, name, shape, dtype, unit, misaligned=False):
-    """Each operand has its own order of rows, its own gaps, and its own repeated rows."""
-    *rows, width = shape
-    if draw.feature(f"{name} repeats"):
-        rows = [draw.any(size, 1) for size in rows]
-    order = draw.order(len(rows)) if draw.feature(f"{name} is permuted") else range(len(rows))
-    # Rows that do not fill whole units are aligned only if there are gaps.
-    gaps = draw.feature(f"{name} has gaps") or width % unit != 0
-    return draw.tensor(
-        (*rows, width), dtype, order=[*order, len(rows)], gaps=gaps, unit=unit, misaligned=misaligned
-    )
+def obstacles_of(*operands):
+    """What keeps a call from being served in whole packs."""
+    faults = [f"{fault} {name}" for fault in ("shifted", "odd strides of") for name in operands]
+    return ["two dtypes", "odd pairs", "odd features", *faults]
 
 
-def check_rotation(draw, both, *, obstacles):
-    """Packs serve every call that has none of the `obstacles`."""
-    obstacle = draw.any(*obstacles)
-    dtype = out_dtype = draw.dtype("x")
-    table_dtype = draw.feature("dtype of the tables", torch.float32, torch.float64)
-    if dtype == torch.float64:  # or the tables would be copied
-        table_dtype = dtype
-    if obstacle == "two dtypes":
-        out_dtype = draw.any(*(other for other in oracle.DTYPES if other != dtype))
-    pairs = lanes(dtype) * draw.any(1, 2, 3, 5) + (obstacle == "odd pairs") * draw.any(-1, 1)
-    rest = draw.feature("partial") * lanes(dtype) * draw.any(1, 2, 3) + (obstacle == "odd features")
-    rows = draw_rows(draw, most=150)
+class Geometry:
+    """Sizes and strides in multiples of a pack, or of half a pack, but for one obstacle."""
 
-    def operand(name, width, dtype):
-        unit = 1 if obstacle == f"odd strides of {name}" else lanes(dtype)
-        return draw_operand(draw, name, (*rows, width), dtype, unit, obstacle == f"shifted {name}")
+    def __init__(self, draw, obstacles, half):
+        self.draw, self.obstacle = draw, draw.any(*obstacles)
+        self.dtype = self.other_dtype = draw.feature("dtype", *oracle.DTYPES[: 3 if half else 4])
+        if self.obstacle == "two dtypes":
+            self.other_dtype = draw.any(*(d for d in oracle.DTYPES if d != self.dtype))
+        self.unit = lanes(self.dtype) // (2 if half else 1)
+        self.pairs = self.unit * (draw.any(1, 3, 9) if half else draw.any(1, 2, 3, 5))
+        self.pairs += (self.obstacle == "odd pairs") * draw.any(-1, 1, self.unit // 2)
+        self.features = 2 * self.pairs + draw.feature("partial") * self.unit * draw.any(1, 2, 3)
+        self.features += (self.obstacle == "odd features") * draw.any(1, self.unit // 2)
+        self.interleaved = draw.feature("interleaved")
 
-    x = operand("x", 2 * pairs + rest, dtype).expand(*rows, -1)
-    cos, sin = (operand(name, pairs, table_dtype) for name in ("cos", "sin"))
+    def operand(self, name, shape, dtype):
+        unit = min(self.unit, lanes(dtype))
+        if self.obstacle == f"odd strides of {name}":
+            unit = self.draw.any(1, unit // 2)
+        return self.draw.rows(name, shape, dtype, unit, self.obstacle == f"shifted {name}")
+
+
+def check_rotation(draw, both, *, obstacles=(None,), half=False):
+    call = Geometry(draw, obstacles, half)
+    table_dtype = draw.feature("dtype of the tables", *TABLE_DTYPES)
+    if torch.float64 in (call.dtype, call.other_dtype):  # or the tables would be copied
+        table_dtype = torch.float64
+    rows = draw_leading(draw, most=150)
+    x = call.operand("x", (*rows, call.features), call.dtype).expand(*rows, -1)
+    cos, sin = (call.operand(name, (*rows, call.pairs), table_dtype) for name in ("cos", "sin"))
     if draw.feature("rows share their tables") and rows:
         dim = draw.any(*range(len(rows)))
         cos, sin = cos.narrow(dim, 0, 1), sin.narrow(dim, 0, 1)
-    interleaved = draw.feature("interleaved")
 
+    options = call.interleaved, call.other_dtype
     if draw.feature("backward"):
-        arguments = x, None, cos, sin, interleaved, out_dtype, [True, False, False]
-        y, y_cpu = (grads[0] for grads in both(torch.ops.precise.rotary_backward, *arguments))
+        results = both(torch.ops.precise.rotary_backward, x, None, cos, sin, *options, [1, 0, 0])
+        (y, _, _), (y_cpu, _, _) = results
         sin = -sin
     else:
-        y, y_cpu = both(torch.ops.precise.rotary, x, cos, sin, interleaved, out_dtype=out_dtype)
+        y, y_cpu = both(torch.ops.precise.rotary, x, cos, sin, options[0], out_dtype=options[1])
     assert_same_bits(y, y_cpu)
-    assert_same_bits(y, oracle.rotary(x, cos, sin, interleaved, out_dtype))
+    assert_same_bits(y, oracle.rotary(x, cos, sin, *options))
 
 
-def check_table_grads(draw, both):
-    dtype = draw.dtype("x")
-    grad_dtype = draw.any(*oracle.DTYPES) if draw.feature("two dtypes") else dtype
-    pairs = draw.any(8, 16, 24) if draw.feature("whole packs") else draw.any(1, 3, 13)
-    width = 2 * pairs + draw.feature("partial") * draw.any(1, 8)
-    rows = list(draw_rows(draw, most=100))
-    if draw.feature("long sums"):  # which are cut into slots
-        rows = rows[:1]
+def check_tables(draw, both, *, obstacles=(None,), half=False):
+    call = Geometry(draw, obstacles, half)
+    rows = list(draw_leading(draw, most=60))
+    if draw.any(False, False, False, True):  # long sums, which are cut into slots
+        rows = [min(size, 3) for size in rows[:1]]
         rows.insert(draw.any(0, len(rows)), draw.any(129, 257, 300))
-    unit = draw.any(1, 8, 8)
-    x = draw_operand(draw, "x", (*rows, width), dtype, unit).expand(*rows, -1)
-    grad = draw_operand(draw, "grad", (*rows, width), grad_dtype, unit).expand(*rows, -1)
-    table_dtype = draw.feature("dtype of the tables", torch.float32, torch.float64)
+    x, grad = (
+        call.operand(name, (*rows, call.features), dtype).expand(*rows, -1)
+        for name, dtype in [("x", call.dtype), ("grad", call.other_dtype)]
+    )
     kept = [draw.any(size, 1) if size < 100 else 1 for size in rows]
+    table_dtype = draw.feature("dtype of the tables", *TABLE_DTYPES)
     cos, sin = (
-        draw.tensor((*(draw.any(size, size, 1) for size in kept), pairs), table_dtype)
+        draw.tensor((*(draw.any(size, size, 1) for size in kept), call.pairs), table_dtype)
         for _ in range(2)
     )
-    interleaved = draw.feature("interleaved")
     wanted = draw.feature("wanted", (True, True), (True, False), (False, True))
     mask = [draw.feature("x wants a gradient"), *wanted]
 
-    results = both(torch.ops.precise.rotary_backward, grad, x, cos, sin, interleaved, dtype, mask)
-    for grads in results:
-        assert [g is not None for g in grads] == mask
-        oracle.check_rotary_tables(x, cos, sin, interleaved, grad, *grads[1:])
-    if mask[0]:
-        assert_same_bits(results[0][0], results[1][0])
+    arguments = grad, x, cos, sin, call.interleaved, call.dtype, mask
+    grads, grads_cpu = both(torch.ops.precise.rotary_backward, *arguments)
+    assert [g is not None for g in grads] == mask
+    for actual, expected in zip(grads, grads_cpu, strict=True):
+        if actual is not None:  # both devices add the terms in one order
+            assert_same_bits(actual, expected)
+    oracle.check_rotary_tables(x, cos, sin, call.interleaved, grad, *grads[1:])
 
 
-OBSTACLES = ["two dtypes", "odd pairs", "odd features"]
-OBSTACLES += [f"{fault} {name}" for fault in ("shifted", "odd strides of") for name in OPERANDS]
-
+WHOLE = r"<((Half|BFloat16), (\w+, )?8|float, (\w+, )?4|double, (\w+, )?2),"
+HALF = r"<((Half|BFloat16), (\w+, )?4|float, (\w+, )?2),"
+ROTATION_OBSTACLES = partial(check_rotation, obstacles=obstacles_of("x", "cos", "sin"))
+TABLE_OBSTACLES = partial(check_tables, obstacles=obstacles_of("x", "grad"))
 PATHS = [
-    Path("packs", "rotary_packs_kernel", partial(check_rotation, obstacles=[None]), 250, wide=True),
-    # Odd strides need gaps, and some gaps happen to be whole packs.
+    Path("packs", "rotary_packs_kernel" + WHOLE, check_rotation, 150),
+    Path("half_packs", "rotary_packs_kernel" + HALF, partial(check_rotation, half=True), 100),
+    # Some obstacles happen to leave whole or half packs aligned.
+    Path("general", "rotary_general_kernel", ROTATION_OBSTACLES, 300, share=0.5),
+    Path("table_packs", "rotary_table_packs_kernel" + WHOLE, check_tables, 100),
     Path(
-        "general",
-        "rotary_general_kernel",
-        partial(check_rotation, obstacles=OBSTACLES),
-        250,
-        share=0.7,
+        "half_table_packs", "rotary_table_packs_kernel" + HALF, partial(check_tables, half=True), 70
     ),
-    Path("table_grads", "rotary_table_grads_kernel", check_table_grads, 120),
+    Path("table_general", "rotary_table_general_kernel", TABLE_OBSTACLES, 200, share=0.4),
 ]
 
 

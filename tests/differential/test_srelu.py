@@ -1,5 +1,6 @@
 from functools import partial
 
+import pytest
 import torch
 
 import oracle
@@ -91,13 +92,15 @@ def check_long_sums(draw, both):
     check_call(both, draw.tensor(shape, dtype), parameters, draw.tensor(shape, dtype), [True] * 5)
 
 
-def check_samples(draw, both):
+def check_samples(draw, both, *, long_planes):
     """Parameters for each sample, with a dimension in between along which they do not vary."""
-    dtype = draw.dtype("x")
-    if draw.feature("long planes"):
-        shape = draw.shape([2, 3], [2, 7], [2, 3], [264, 301], most=20000)
+    dtype, ragged = draw.dtype("x"), draw.feature("ragged")
+    if long_planes:
+        shape = draw.shape([2, 3], [3, 7], [2, 3], [301 if ragged else 264, 260], most=20000)
+    elif ragged:
+        shape = draw.shape([2, 3, 5], [67, 130], [17, 33], [1, 1, 3], most=20000)
     else:
-        shape = draw.shape([2, 3, 5], [9, 66, 130], [3, 33, 64], [1, 1, 4], most=20000)
+        shape = draw.shape([2, 3, 5], [66, 300], [16, 72], [1, 1, 4], most=20000)
     own = shape[0], 1, shape[2], 1
     others = [own, (shape[2], 1), (shape[0], 1, 1, 1), ()] if draw.feature("mixed") else [own]
     shapes = draw.random.sample([own, *(draw.any(*others) for _ in range(3))], 4)
@@ -113,12 +116,13 @@ SHIFTED = "x", "x", "grad"
 PATHS = [
     Path("planes", PLANES, partial(check, shapes=planes), 100, wide=True),
     Path("shifted_planes", PLANES, partial(check, shapes=planes, shifted=SHIFTED), 80, wide=False),
-    Path("columns", COLUMNS, partial(check, shapes=columns), 150, wide=True),
+    Path("columns", COLUMNS, partial(check, shapes=columns), 150, wide=True, share=0.9),
     Path(
         "shifted_columns", COLUMNS, partial(check, shapes=columns, shifted=SHIFTED), 80, wide=False
     ),
     Path("ragged_columns", COLUMNS, partial(check, shapes=few_ragged_rows), 50, wide=False),
-    Path("samples", "srelu_finish_kernel", check_samples, 60, share=0.5),
+    Path("samples_of_planes", PLANES, partial(check_samples, long_planes=True), 50),
+    Path("samples_of_columns", COLUMNS, partial(check_samples, long_planes=False), 50),
     Path("long_sums", "srelu_finish_kernel", check_long_sums, 4),
 ]
 
@@ -126,3 +130,12 @@ PATHS = [
 @each_path(PATHS)
 def test_srelu(devices, path):
     devices.compare(path)
+
+
+@pytest.mark.emulator
+def test_all_samples_share_their_launches(emulator):
+    x, parameter = torch.randn(16, 64, 64), torch.randn(16, 1, 64)
+    with emulator.launches() as launches:
+        torch.ops.precise.srelu(x, *[parameter] * 4)
+        torch.ops.precise.srelu_backward(x, x, *[parameter] * 4, [True] * 5)
+    assert launches.total() == 3

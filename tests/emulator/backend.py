@@ -70,20 +70,12 @@ def copy_storages(tree, device):
     return tree_map_only(torch.Tensor, copy, tree)
 
 
-def _mm_with_out_dtype(a, b, out_dtype, *, out=None):
-    """torch has this product only on CUDA, where it takes no other dtypes than these."""
-    assert a.dtype == b.dtype
-    assert out_dtype in (a.dtype, torch.float32)
-    assert out is None or (out.dtype, out.shape) == (out_dtype, (len(a), b.size(1)))
-    product = (a.float() @ b.float()).to(out_dtype)
-    return product if out is None else out.copy_(product)
-
-
 class Emulator:
     """While it is entered, the CUDA kernels of every op serve CPU tensors."""
 
     def __enter__(self):
-        self.module, self._is_paused, self._launches = build(), False, Counter()
+        self.module, self._launches = build(), Counter()
+        self._is_paused = self._is_running = False
         self._ops = torch.library.Library("precise", "IMPL")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
@@ -92,7 +84,7 @@ class Emulator:
                 self._ops.impl(op.name, functools.partial(self._call, op, cpu_kernel), "CPU")
         self._aten = torch.library.Library("aten", "IMPL")
         for overload in "mm.dtype", "mm.dtype_out":
-            self._aten.impl(overload, _mm_with_out_dtype, "CPU")
+            self._aten.impl(overload, self._multiply_narrow, "CPU")
         # This makes torch fill each new tensor with NaN, outputs and scratch included.
         torch.use_deterministic_algorithms(True)
         return self
@@ -128,10 +120,25 @@ class Emulator:
             for address, name in re.findall(pattern, symbols, re.MULTILINE)
         }
 
+    def _multiply_narrow(self, a, b, out_dtype, *, out=None):
+        """Stands in for the tensor cores. torch takes no other dtypes than these, and only on CUDA."""
+        assert a.dtype == b.dtype
+        assert out_dtype in (a.dtype, torch.float32)
+        assert out is None or (out.dtype, out.shape) == (out_dtype, (len(a), b.size(1)))
+        self._launches["aten::mm.dtype", True] += 1
+        product = (a.float() @ b.float()).to(out_dtype)
+        return product if out is None else out.copy_(product)
+
     def _call(self, op, cpu_kernel, *args, **kwargs):
         if self._is_paused:
             return cpu_kernel.call_boxed(CPU, *args, **kwargs)
-        return self.run(op, *args, **kwargs)
+        if self._is_running:  # one op calls another
+            return op.overload.redispatch(CUDA, *args, **kwargs)
+        self._is_running = True
+        try:
+            return self.run(op, *args, **kwargs)
+        finally:
+            self._is_running = False
 
     def run(self, op, *args, **kwargs):
         """Runs in every order, from the same values. All must return and write the same bits."""

@@ -39,9 +39,9 @@ class Instruction:
     def target(self):
         return int(self.operands.split()[-1], 16)
 
-    @property
-    def is_wide(self):
-        return self.name in ("LDG", "STG") and "128" in self.modifiers
+    def moves(self, size):
+        """Whether it is a load or store of global memory, of 8 or of 16 bytes."""
+        return self.name in ("LDG", "STG") and str(8 * size) in self.modifiers
 
     # A load counts up one of a warp's six scoreboards, and counts it down when its data arrives.
     # An instruction that needs the data stalls until that scoreboard is zero. The disassembler
@@ -67,8 +67,16 @@ class Kernel:
     def find(self, *names):
         return [i for i in self.code.values() if i.name in names]
 
-    def wide(self, name):
-        return [i for i in self.find(name) if i.is_wide]
+    @property
+    def family(self):
+        return self.name.partition("_kernel")[0]
+
+    @property
+    def template_arguments(self):
+        return self.name.partition("<")[2].removesuffix(">").split(", ")
+
+    def wide(self, name, size=16):
+        return [i for i in self.find(name) if i.moves(size)]
 
     def local_accesses(self):
         return self.find("LDL", "STL")
@@ -113,8 +121,10 @@ class Kernel:
                 bodies[branch.target] |= leading_there & self._reachable(branch.target)
         return [{self.code[address] for address in body} for body in bodies.values() if body]
 
-    def innermost_loops(self):
-        return [loop for loop in self.loops if not any(other < loop for other in self.loops)]
+    def innermost_loops(self, around=None):
+        """Of all loops, or of those that hold one of the instructions `around`."""
+        loops = [loop for loop in self.loops if around is None or loop & set(around)]
+        return [loop for loop in loops if not any(other < loop for other in loops)]
 
     def divisions(self, instructions):
         """Those that begin a 64-bit integer division or remainder, or call a routine that does.

@@ -34,7 +34,8 @@ def test_atomics(planted):
 @pytest.mark.parametrize("access", ["LDG", "STG"])
 def test_width(planted, access):
     assert len(planted["wide_copy"].wide(access)) == 1
-    assert planted["narrow_copy"].find(access)
+    assert len(planted["narrow_copy"].wide(access, 8)) == 1
+    assert not planted["wide_copy"].wide(access, 8)
     assert not planted["narrow_copy"].wide(access)
 
 

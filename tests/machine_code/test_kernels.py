@@ -1,6 +1,8 @@
 """What the compiler made of the CUDA kernels. Needs nvcc and torch's headers, but no GPU."""
 
-import re
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 
@@ -10,57 +12,92 @@ from precise._build import sources
 pytestmark = pytest.mark.machine_code
 
 BYTES = {"double": 8, "float": 4, "BFloat16": 2, "Half": 2}
-# Each kernel, and its instantiations: by dtype and pass; by dtypes and pairing; by dtypes.
-FAST = {"srelu_planes": 4 * 3, "srelu_columns": 4 * 3, "rotary_packs": 7 * 2, "cast": 4 * 4}
-OTHER = {"srelu_finish": 1, "rotary_general": 2, "rotary_table_grads": 1}
-# kSreluPacksInFlight, kRotaryRowsPerThread and kCastPacksPerThread.
-UNROLL = 4
+
+
+class Accesses(NamedTuple):
+    """The loads that a thread should issue before it waits for one, and the stores that follow."""
+
+    loads: int
+    stores: int
+    size: int = 16  # bytes
+
+
+def words(*dtypes):
+    """The 16-byte words in 8 elements of each dtype."""
+    return sum(BYTES[dtype] // 2 for dtype in dtypes)
+
+
+def elementwise(source, result):
+    """Four packs. Only the wider side moves 16 bytes at a time."""
+    return Accesses(4 * (BYTES[source] >= BYTES[result]), 4 * (BYTES[result] >= BYTES[source]))
+
+
+def srelu(dtype, which):
+    """Four packs of x and, in backward, of the gradient. The sums leave room for half as many."""
+    return [Accesses(4, 4), Accesses(8, 4), Accesses(4, 2)][int(which[-1])]
+
+
+def rotary(dtype, table_dtype, lanes, interleaved):
+    """Both halves of four rows."""
+    return Accesses(8, 8, int(lanes) * BYTES[dtype])
+
+
+def rotary_tables(dtype, lanes, interleaved):
+    """Both halves of two rows, of x and of the gradient."""
+    return Accesses(8, 0, int(lanes) * BYTES[dtype])
+
+
+def rms_norm(*dtypes):
+    """Four packs of x, or two of x and two of the gradient. In float64, one pack at a time."""
+    *operands, arithmetic = dtypes
+    return Accesses(1 if arithmetic == "double" else 4 // len(operands) * words(*operands), 1)
+
+
+def adamw(dtype, grad, moments):
+    """One pack of each array; the remainder has the parameter's size. The maximum may come later."""
+    return Accesses(
+        words(dtype, dtype, grad, moments, moments), words(dtype, dtype, *[moments] * 3)
+    )
+
+
+# What each kernel on a fast path should do, given its template arguments.
+FAST = {
+    "cast": elementwise,
+    "stochastic_round": elementwise,
+    "srelu_planes": srelu,
+    "srelu_columns": srelu,
+    "rotary_packs": rotary,
+    "rotary_table_packs": rotary_tables,
+    "rms_norm_forward": rms_norm,
+    "rms_norm_backward": rms_norm,
+    "adamw_step": adamw,
+}
 
 
 @pytest.fixture(scope="module")
 def kernels(architecture, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(architecture)
-    files = [sources.CSRC / name for name in sources.find("ops/*/*.cu")]
-    return [kernel for file in files for kernel in compile_kernels(file, architecture, folder)]
+    def compile_one(name):
+        return compile_kernels(sources.CSRC / name, architecture, tmp_path_factory.mktemp("cubin"))
+
+    with ThreadPoolExecutor(min(4, os.cpu_count())) as pool:
+        return [k for found in pool.map(compile_one, sources.find("ops/*/*.cu")) for k in found]
 
 
-def family(kernel):
-    return kernel.name.partition("_kernel")[0]
+@pytest.fixture(scope="module")
+def fast(kernels):
+    return [(k, FAST[k.family](*k.template_arguments)) for k in kernels if k.family in FAST]
 
 
-def select(kernels, *families):
-    return [kernel for kernel in kernels if family(kernel) in families]
-
-
-def wide_accesses(kernel):
-    """How many 128-bit loads of its inputs, and stores, a thread should make in one go."""
-    arguments = kernel.name.partition("<")[2].removesuffix(">").split(", ")
-    if family(kernel) == "cast":  # only the wider side moves 16 bytes at a time
-        source, result = (BYTES[dtype] for dtype in arguments)
-        return UNROLL * (source >= result), UNROLL * (result >= source)
-    if family(kernel) == "rotary_packs":  # both halves of each row
-        return 2 * UNROLL, 2 * UNROLL
-    is_backward = arguments[1] != "(SreluPass)0"
-    packs = UNROLL // 2 if arguments[1] == "(SreluPass)2" else UNROLL
-    return packs * (1 + is_backward), packs
-
-
-def main_path(kernel, name):
+def main_path(kernel, name, size):
     """Leaves out rotary's loops, which only copy the features that pass through."""
-    accesses = set(kernel.wide(name))
-    return accesses.difference(*kernel.loops) if family(kernel) == "rotary_packs" else accesses
+    accesses = set(kernel.wide(name, size))
+    return accesses.difference(*kernel.loops) if kernel.family == "rotary_packs" else accesses
 
 
-def assert_none(faults, known):
-    """Faults in the kernels whose names match `known` are reported as expected failures."""
-    assert not {name: fault for name, fault in faults.items() if not re.match(known, name)}
-    if faults:
-        pytest.xfail(f"known: {faults}")
-
-
-def test_every_kernel_is_accounted_for(kernels):
-    found = {family(kernel): len(select(kernels, family(kernel))) for kernel in kernels}
-    assert found == FAST | OTHER
+def test_every_kernel_is_fast_or_says_why_not(kernels):
+    """A general kernel takes any alignment. A finishing one adds up a little scratch memory."""
+    families = {kernel.family for kernel in kernels}
+    assert {name for name in families if not name.endswith(("_general", "_finish"))} == set(FAST)
 
 
 def test_no_spills_or_local_memory(kernels):
@@ -76,44 +113,53 @@ def test_no_atomics(kernels):
     assert not {kernel.name: kernel.atomics() for kernel in kernels if kernel.atomics()}
 
 
-def test_fast_paths_move_128_bits_at_a_time(kernels):
-    for kernel in select(kernels, *FAST):
-        loads, stores = wide_accesses(kernel)
-        assert len(main_path(kernel, "LDG")) >= loads, kernel.name
-        assert len(main_path(kernel, "STG")) >= stores, kernel.name
-
-
-def test_fast_paths_issue_their_loads_before_waiting(kernels):
+def test_fast_paths_move_whole_packs(fast):
     faults = {}
-    for kernel in select(kernels, *FAST):
-        loads, _ = wide_accesses(kernel)
-        if (pending := kernel.most_in_flight(main_path(kernel, "LDG"))) < loads:
-            faults[kernel.name] = f"{pending} of {loads}"
-    assert_none(faults, known=r"srelu_\w+<double")
+    for kernel, expected in fast:
+        loads, stores = (len(main_path(kernel, name, expected.size)) for name in ("LDG", "STG"))
+        if loads < expected.loads or stores < expected.stores:
+            faults[kernel.name] = f"{loads} loads and {stores} stores, not {expected}"
+    assert not faults
 
 
-def test_no_division_in_the_loops_of_fast_paths(kernels):
-    """Threads divide to find their first element, and to fetch a tile's parameters."""
-    for kernel in select(kernels, "srelu_planes", "srelu_columns", "rotary_packs"):
-        loops = [loop for loop in kernel.loops if any(i.is_wide for i in loop)]
-        assert loops or family(kernel) == "rotary_packs", kernel.name
-        assert not kernel.divisions(set().union(*loops)), kernel.name
+def test_fast_paths_issue_their_loads_before_waiting(fast):
+    faults = {}
+    for kernel, expected in fast:
+        pending = kernel.most_in_flight(main_path(kernel, "LDG", expected.size))
+        if pending < expected.loads:
+            faults[kernel.name] = f"{pending} of {expected.loads}"
+    assert not faults
 
 
-def test_cast_never_divides(kernels):
-    for kernel in select(kernels, "cast"):
-        assert not kernel.divisions(kernel.code.values()), kernel.name
+def test_no_division_per_pack(fast):
+    """Threads divide to find their first element, or the start of a row."""
+    faults = {}
+    for kernel, expected in fast:
+        loops = kernel.innermost_loops(around=kernel.wide("LDG", expected.size))
+        if kernel.family.startswith("srelu"):
+            assert loops, kernel.name
+        if divisions := kernel.divisions(set().union(*loops)):
+            faults[kernel.name] = divisions
+    assert not faults
+
+
+def test_elementwise_kernels_never_divide(fast):
+    for kernel, _ in fast:
+        if FAST[kernel.family] is elementwise:
+            assert not kernel.divisions(kernel.code.values()), kernel.name
 
 
 def test_no_division_per_term_of_a_sum(kernels):
     """The table gradients do divide once per run of rows, in the loop around this one."""
-    for kernel in select(kernels, "srelu_finish", "rotary_table_grads"):
-        loops = [loop for loop in kernel.innermost_loops() if loop & set(kernel.find("LDG"))]
-        assert loops, kernel.name
-        assert not kernel.divisions(set().union(*loops)), kernel.name
+    for kernel in kernels:
+        if kernel.family.endswith(("_finish", "_table_general")):
+            loops = [loop for loop in kernel.innermost_loops() if loop & set(kernel.find("LDG"))]
+            assert loops, kernel.name
+            assert not kernel.divisions(set().union(*loops)), kernel.name
 
 
 def test_the_general_rotary_kernel_divides_once_per_thread(kernels):
     """A thread takes one pair, so this slow path does pay for a division per pair and dimension."""
-    for kernel in select(kernels, "rotary_general"):
-        assert not set(kernel.find("LDG", "STG")) & set().union(*kernel.loops), kernel.name
+    for kernel in kernels:
+        if kernel.family == "rotary_general":
+            assert not set(kernel.find("LDG", "STG")) & set().union(*kernel.loops), kernel.name

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <numeric>
+#include <set>
 #include <vector>
 
 #include "check.h"
@@ -70,6 +71,10 @@ void test_memory() {
   check(run(load, 1, 1, 0, data).empty(), "an aligned load");
   expect(run(load, 1, 1, 0, data + 1), "misaligned 16-byte");
   expect(run(store, 1, 1, 0, data + 1), "misaligned 16-byte");
+
+  const auto update = [](double* at) { *at = __ldg(at) + 1; };
+  expect(run(update, 1, 1, 0, data), "read-only cache");
+  check(run([](double* at) { *at = __ldca(at) + 1; }, 1, 1, 0, data).empty(), "an update in place");
 
   const auto read_then_write = [](double* out) {
     out[blockIdx.x] = std::exchange(*shared_memory<double>(), 1);

@@ -46,7 +46,9 @@ def report(killers: Mapping[Mutant, str | None], reasons: Mapping[str, str]) -> 
     for file, count in Counter(mutant.file for mutant in killers).items():
         print(f"{file:36}{count:7}{sum(mutant.file == file for mutant in survivors):11}")
     kills = Counter(filter(None, killers.values()))
-    print(f"\n{len(killers)} mutants. Killed:", *(f"{n} by {k};" for k, n in kills.items()), end=" ")
+    print(
+        f"\n{len(killers)} mutants. Killed:", *(f"{n} by {k};" for k, n in kills.items()), end=" "
+    )
     print(f"survived: {len(survivors)}, of which {len(unexplained)} unexplained.")
     return not unexplained
 

@@ -131,9 +131,8 @@ def drop_guard(node: Node) -> Changes:
         if condition.type != "declaration" and _operator(condition) not in ("&&", "||"):
             leaves = re.search(r"\b(return|break|continue)\b", _field(node.parent, "consequence"))
             yield condition, "false" if leaves else "true"
-    elif node.type == "conditional_expression":
-        if _varies(condition := node.child_by_field_name("condition")):
-            yield condition, "true"
+    elif node.type == "conditional_expression" and _varies(node.named_children[0]):
+        yield node.named_children[0], "true"
 
 
 def _dropping(pattern: str) -> Callable[[Node], Changes]:
@@ -197,8 +196,8 @@ RULES: dict[str, tuple[Callable[[Node], Changes], int | None]] = {
     "dropped barrier": (_dropping(_BARRIER), None),
     "dropped store": (_dropping(_STORE), None),
     "narrower index": (narrow_index, None),
-    "dropped guard": (drop_guard, 4),
-    "shifted bound": (shift_bound, 2),
+    "dropped guard": (drop_guard, 3),
+    "shifted bound": (shift_bound, 1),
     "off by one": (off_by_one, 2),
     "dropped term": (drop_term, 2),
     "swapped name": (_swapping(strides=False), 2),

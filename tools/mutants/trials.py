@@ -58,12 +58,17 @@ def native_test(program: Path) -> Test:
     def passes(mutant: Mutant) -> bool:
         def prepare() -> None:
             _limit_cpu_time(seconds)
-            unlimited = resource.getrlimit(resource.RLIMIT_AS)[1]  # the sanitizer reserves terabytes
+            unlimited = resource.getrlimit(resource.RLIMIT_AS)[
+                1
+            ]  # the sanitizer reserves terabytes
             resource.setrlimit(resource.RLIMIT_AS, (unlimited, unlimited))
 
         options = f"symbolize=0:detect_leaks=0:hard_rss_limit_mb={_SPARE_BYTES >> 20}"
         variables = {"PLANTED_MUTANT": str(mutant.number), "ASAN_OPTIONS": options}
-        return subprocess.run([program], env=os.environ | variables, preexec_fn=prepare).returncode == 0
+        return (
+            subprocess.run([program], env=os.environ | variables, preexec_fn=prepare).returncode
+            == 0
+        )
 
     return Test(lambda m: m.file.startswith((folder, "kernel/")), passes)
 
@@ -89,7 +94,9 @@ class Trials:
         tests = [self._measure(item) for item in session.items]
         if not session.testsfailed:
             outcomes = self._try_all([*tests, *self.later])
-            self.killers = dict(tqdm(outcomes, total=len(self.mutants), unit="mutant", disable=None))
+            self.killers = dict(
+                tqdm(outcomes, total=len(self.mutants), unit="mutant", disable=None)
+            )
         return True
 
     def _measure(self, item: pytest.Item) -> Test:
@@ -117,6 +124,8 @@ class Trials:
                 continue
             pid, status = os.wait()
             code = os.waitstatus_to_exitcode(status)
+            if code == 0:
+                tqdm.write(f"Survived: {forks[pid].name}")
             yield forks.pop(pid), _KILLERS.get(code, "a crash")
 
     def _fork(self, mutant: Mutant, tests: Sequence[Test]) -> int:

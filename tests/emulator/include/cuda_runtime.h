@@ -66,6 +66,7 @@ double __shfl_xor_sync(unsigned mask, double value, int distance, int line = __b
 
 namespace emulator {
 void copy_word(void* to, const void* from, size_t bytes, const void* global);
+void load_read_only(void* to, const void* from, size_t bytes);
 cudaError_t launch(
     const cudaLaunchConfig_t& config, void* kernel, const std::function<void()>& thread);
 }  // namespace emulator
@@ -73,13 +74,15 @@ cudaError_t launch(
 template <class Word>
 Word __ldg(const Word* from) {
   Word word;
-  emulator::copy_word(&word, from, sizeof(Word), from);
+  emulator::load_read_only(&word, from, sizeof(Word));
   return word;
 }
 
 template <class Word>
 Word __ldca(const Word* from) {
-  return __ldg(from);
+  Word word;
+  emulator::copy_word(&word, from, sizeof(Word), from);
+  return word;
 }
 
 template <class Word>
