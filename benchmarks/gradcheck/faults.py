@@ -6,6 +6,7 @@ Like real kernels, these compute in float32 and round their results once.
 """
 
 import argparse
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -76,7 +77,42 @@ def _srelu_backward(left: float, right: float) -> Backward:
     return lambda g, x: [g * torch.where(x >= 0.75, right, torch.where(x <= -0.75, left, 1.0))]
 
 
-FAULTS = {
+def _norm(*, centred: bool, dropped: str) -> Planted:
+    """Layer norm or RMS norm, whose wrong backward lacks the term of the "mean" or the "scale"."""
+
+    def normalise(x: Tensor) -> tuple[Tensor, Tensor]:
+        x = x - x.mean(-1, keepdim=True) if centred else x
+        r = torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6)
+        return x * r, r
+
+    def backward(g: Tensor, x: Tensor, w: Tensor, without: str = "") -> list[Tensor]:
+        h, r = normalise(x)
+        terms = {
+            "mean": centred * (g * w).mean(-1, keepdim=True),
+            "scale": h * (g * w * h).mean(-1, keepdim=True),
+        }
+        shared = sum(term for name, term in terms.items() if name != without)
+        return [r * (g * w - shared), (g * h).sum(0)]
+
+    return Planted(
+        lambda x, w: normalise(x)[0] * w,
+        backward,
+        functools.partial(backward, without=dropped),
+        lambda shape: [shape, shape[1:]],
+    )
+
+
+# Terms that are spread so thin over a long row that they hide in each element's rounding.
+SHARED_TERMS = {
+    "dropped scale term (RMS norm)": _norm(centred=False, dropped="scale"),
+    "dropped mean term (layer norm)": _norm(centred=True, dropped="mean"),
+    "dropped sum term (softmax)": Planted(
+        lambda x: x.softmax(-1),
+        lambda g, x: [x.softmax(-1) * (g - (g * x.softmax(-1)).sum(-1, keepdim=True))],
+        lambda g, x: [x.softmax(-1) * g],
+    ),
+}
+FAULTS = SHARED_TERMS | {
     "dropped term (SiLU)": Planted(F.silu, _silu_backward, lambda g, x: [g * x.sigmoid()]),
     "swapped gradients (a * b)": Planted(
         torch.mul,

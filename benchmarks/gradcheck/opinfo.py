@@ -1,6 +1,6 @@
 """How often `precise.testing.gradcheck` is right, on PyTorch's own operators.
 
-    python benchmarks/gradcheck/opinfo.py [--half development|held-out] [--stock] [--json FILE]
+    python benchmarks/gradcheck/opinfo.py [--half 1|2] [--stock] [--json FILE]
 
 Operators: every OpInfo with a CPU backward in the dtype, except those that OpInfo itself marks as
 non-deterministic, has to seed, or excuses from its float64 gradient test.
@@ -9,8 +9,7 @@ Samples: one per operator and dtype, drawn with a fixed seed from the operator's
 is eligible if it has 1 to 4,096 dense real elements that require grad, and if the same values in
 float64 give a repeatable, non-empty, finite result and finite gradients.
 
-The operators are split in two halves by a checksum of their names, so that the checker can be
-developed on one half and measured on the other.
+A checksum of their names splits the operators in two halves, for a shorter run.
 """
 
 import argparse
@@ -161,8 +160,8 @@ def _case(op: Any, sample: Any, dtype: torch.dtype) -> Case | None:
     return Case(op.full_name, fn, inputs, exact, scale_error) if eligible else None
 
 
-def half_of(name: str) -> str:
-    return ("development", "held-out")[zlib.crc32(name.encode()) % 2]
+def half_of(name: str) -> int:
+    return 1 + zlib.crc32(name.encode()) % 2
 
 
 def operators(dtype: torch.dtype) -> list[Any]:
@@ -259,19 +258,14 @@ def summarise(results: dict[str, list[dict[str, Any]]]) -> None:
     print("| dtype | Checker | Right: fail | Right: pass | Scaled: fail | Scaled: pass |")
     print("|---|---|---|---|---|---|")
     for dtype, records in results.items():
-        groups = [
-            (f"precise, {half}", "precise", [r for r in records if half_of(r["name"]) == half])
-            for half in ("development", "held-out")
-        ]
-        groups += [(checker, checker, records) for checker in records[0]["verdicts"]]
-        for label, checker, members in groups:
+        for checker in records[0]["verdicts"]:
             pairs = [
-                record["verdicts"][checker] for record in members if checker in record["verdicts"]
+                record["verdicts"][checker] for record in records if checker in record["verdicts"]
             ]
             right, wrong = [p[0] for p in pairs], [p[1] for p in pairs if len(p) > 1]
             if right:
                 print(
-                    f"| {dtype} | {label} | {right.count('fail')} | {_share(right, 'pass')} "
+                    f"| {dtype} | {checker} | {right.count('fail')} | {_share(right, 'pass')} "
                     f"| {_share(wrong, 'fail')} | {wrong.count('pass')} |"
                 )
     for dtype, records in results.items():
@@ -290,7 +284,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--half", choices=["development", "held-out"], help="default: both")
+    parser.add_argument("--half", type=int, choices=[1, 2], help="default: both")
     names = [str(dtype).removeprefix("torch.") for dtype in SCALE_ERRORS]
     parser.add_argument("--dtype", nargs="+", choices=names, default=names)
     parser.add_argument("--seed", type=int, default=0, help="draws other samples and values")

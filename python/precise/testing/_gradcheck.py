@@ -1,20 +1,25 @@
-"""The entry point: argument checks, the order of the checks, and the verdict."""
+"""The entry point: its arguments, and putting everything back afterwards."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ._numerical import check_numerically
-from ._precision import TARGETS, Precision
-from ._reference import Oracle, bind_reference, check_gradients, check_values
-from ._report import Check, GradcheckError, Report, Verdict
-from ._subject import BackwardError, Call, Subject, random_weights
+from .._core.progress import progress
+from .._core.switches import tool
+from .._core.trial import Trial
+from ._call import Call, modules_behind
+from ._precision import TARGETS
+from ._reference import bind_reference
+from ._report import GradcheckError, Report
+from ._rules import RULES
+from ._run import Run
 
 
+@tool
 def gradcheck(
     fn: Callable[..., Any],
     inputs: Tensor | Sequence[Any],
@@ -22,13 +27,14 @@ def gradcheck(
     reference: Callable[..., Any] | None = None,
     order: int = 1,
     raise_exception: bool = True,
+    skip: str | Iterable[str] = (),
 ) -> Report:
     """Check `fn`'s backward at the dtype and on the device of its inputs, with no tuning.
 
-    A pass means that the gradients agree with the oracle, and that scaling any one of them by 1%
-    (float32), 5% (float16), 20% (bfloat16) or 0.01% (float64) would have been noticed. `fn` runs
-    on copies, so the inputs, their `.grad`, a module's state and torch's random generators are
-    left as they were.
+    A pass means that the gradients agree with the oracle, that scaling any one of them by 1%
+    (float32), 5% (float16), 20% (bfloat16) or 0.01% (float64) would have been noticed, and that
+    `fn` obeys autograd's rules. `fn` runs on copies, so the inputs, their `.grad`, a module's state
+    and the random generators are left as they were.
 
     Args:
         fn: A function, `Function.apply`, custom op or module. A module's parameters are checked.
@@ -40,6 +46,9 @@ def gradcheck(
             reference, the oracle is finite differences.
         order: 2 checks the double backward as well.
         raise_exception: Whether a verdict other than a pass raises.
+        skip: The rules that `fn` need not obey, of `"keeps_inputs"`, `"keeps_grad_output"`,
+            `"keeps_saved_tensors"`, `"repeatable"`, `"strided_grad_output"`, `"none_grad_output"`
+            and `"needs_input_grad"`.
 
     Returns:
         A report whose `verdict` is `"pass"`, `"fail"` or `"inconclusive"`. It is truthy only on a
@@ -64,18 +73,37 @@ def gradcheck(
             "gradcheck: inputs must be a tensor, or a tuple or list of fn's positional "
             f"arguments, got {type(inputs).__name__}"
         )
+    skipped = _rule_names(skip)
     args = (inputs,) if isinstance(inputs, Tensor) else tuple(inputs)
     call = Call.bind(fn, args)
     _check_tensors(call)
     reference_call = None if reference is None else bind_reference(reference, fn, args, call)
 
-    run = _Run()
-    with _isolated(call.tensors):
+    modules = modules_behind(fn) + modules_behind(reference)
+    with (
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+        # Not eager: of a compiled function, the compiled kernels are the ones to check.
+        Trial(args, modules, grad=True, eager=False, copy_bytes=sys.maxsize),
+        progress("gradcheck", unit="calls") as bar,
+    ):
+        run = Run(skipped, bar.update)
         run.check(call, reference_call, order)
     report = run.report()
     if raise_exception and not report:
         raise GradcheckError(report) from run.error
     return report
+
+
+def _rule_names(skip: object) -> set[str]:
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"gradcheck: skip must be a rule's name or several of them, got {skip!r}")
+    names = [skip] if isinstance(skip, str) else list(skip)
+    for name in names:
+        if name not in RULES:
+            raise ValueError(
+                f"gradcheck: skip has {name!r}, but the rules are {', '.join(map(repr, RULES))}"
+            )
+    return set(names)
 
 
 def _check_tensors(call: Call) -> None:
@@ -91,122 +119,3 @@ def _check_tensors(call: Call) -> None:
             )
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
             raise TypeError(f"gradcheck: {name} must be a dense tensor that holds data")
-
-
-@contextmanager
-def _isolated(tensors: Sequence[Tensor]) -> Iterator[None]:
-    """Turn autograd on, and restore the random generators afterwards."""
-    devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
-            module = torch.get_device_module(device)
-            stack.callback(module.set_rng_state, module.get_rng_state(device), device)
-        yield
-
-
-@dataclass
-class _Run:
-    """The findings of one call of `gradcheck`, as they come in."""
-
-    checks: dict[str, Check] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-    subjects: list[Subject] = field(default_factory=list)
-    grad_outputs: tuple[Tensor, ...] = ()
-    blocked: bool = False
-    error: BaseException | None = None
-
-    def check(self, call: Call, reference: Call | None, order: int) -> None:
-        if not any(tensor.requires_grad for tensor in call.tensors):
-            self._block("no input requires grad: call requires_grad_() on those to be checked")
-            return
-        generator = torch.Generator().manual_seed(0)
-        subject = Subject(call)
-        if not self._admit(subject, "fn", finite=reference is None):
-            return
-        if subject.unchecked:
-            self.notes.append(f"outputs {subject.unchecked} do not require grad: not checked")
-        oracle = None if reference is None else Oracle.run(reference, subject)
-        if oracle is not None:
-            self.notes += oracle.notes
-            self._add(check_values(subject, oracle))
-        weights = random_weights(subject.size, generator)
-        if oracle is not None or order == 2:
-            self.grad_outputs = tuple(subject.base.cotangents(weights))
-
-        stage = "backward"
-        try:
-            self._add(_gradients(subject, oracle, weights, generator))
-            if order == 1 or self._verdict() == "fail":
-                return
-            stage = "double backward"
-            subject = subject.derivative(weights)
-            if self._admit(subject, "the backward", finite=oracle is None):
-                oracle = None if oracle is None else oracle.derivative(weights)
-                weights = random_weights(subject.size, generator)
-                self._add(_gradients(subject, oracle, weights, generator), " (order 2)")
-        except BackwardError as error:
-            self.notes.append(f"the {stage} raised {error}")
-            self.error = error.__cause__
-
-    def _block(self, note: str) -> None:
-        self.notes.append(note)
-        self.blocked = True
-
-    def _admit(self, subject: Subject, what: str, *, finite: bool) -> bool:
-        """Whether a function can be checked at all. If not, notes why."""
-        self.subjects.append(subject)
-        if not subject.slots or not subject.size:
-            self._block(f"nothing to check: {what} has no floating-point elements in or out")
-            return False
-        values = subject.values
-        broken = (~values.isfinite()).nonzero()[:, 0]
-        if finite and len(broken):
-            output, index = subject.locate(int(broken[0]))
-            self._block(
-                f"{what} returns {len(broken)} non-finite values, first {float(values[broken[0]])} "
-                f"in output {output} at index {list(index)}: choose inputs inside its domain and "
-                "the dtype's range, or give a reference"
-            )
-            return False
-
-        # Atomics reorder sums, which is only more rounding noise. Anything larger is randomness.
-        eps = Precision.of(*(output.dtype for output in subject.base.outputs)).eps
-        tolerance = 2 * eps * float(values.nan_to_num(0, 0, 0).abs().mean())
-        for _ in range(2):
-            again = subject.repeat()
-            if again is None or not torch.allclose(
-                again.values(), values, rtol=2 * eps, atol=tolerance, equal_nan=True
-            ):
-                self._block(
-                    f"{what} is non-deterministic: two calls with the same inputs gave different "
-                    "results. Seed it inside fn, or put a module in eval() mode"
-                )
-                return False
-        return True
-
-    def _add(self, checks: Sequence[Check], suffix: str = "") -> None:
-        for check in checks:
-            name = check.name + suffix
-            mismatch = check.mismatch and replace(check.mismatch, input=name)
-            self.checks[name] = replace(check, name=name, mismatch=mismatch)
-
-    def _verdict(self) -> Verdict:
-        verdicts = {check.verdict for check in self.checks.values()}
-        if self.error is not None or "fail" in verdicts:
-            return "fail"
-        return "inconclusive" if self.blocked or "inconclusive" in verdicts else "pass"
-
-    def report(self) -> Report:
-        calls = sum(subject.calls for subject in self.subjects)
-        return Report(self._verdict(), self.checks, tuple(self.notes), calls, self.grad_outputs)
-
-
-def _gradients(
-    subject: Subject, oracle: Oracle | None, weights: Tensor, generator: torch.Generator
-) -> list[Check]:
-    if oracle is None:
-        return check_numerically(subject, generator)
-    return check_gradients(subject, oracle, weights, generator)

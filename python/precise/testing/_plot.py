@@ -1,36 +1,29 @@
 """A picture of a report."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from .._core.plot import FAULTY, FINE, GUIDE, literal, subplots
+from ._check import Check
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from ._report import Report
 
 _CHECKS = 6
 _POINTS = 4000
 
 
-def plot(report: "Report") -> "Figure":
+def plot(checks: Iterable[Check]) -> "Figure":
     """For each check, worst first: the two values against each other, and where they differ."""
-    try:
-        from matplotlib import pyplot
-    except ImportError as error:
-        raise ImportError("Report.plot needs matplotlib: pip install matplotlib") from error
-    if not report.checks:
-        raise ValueError(f"nothing was compared, so there is nothing to plot:\n{report}")
-
     order = {"fail": 0, "inconclusive": 1, "pass": 2}
-    checks = sorted(report.checks.values(), key=lambda check: order[check.verdict])[:_CHECKS]
-    figure, rows = pyplot.subplots(
-        len(checks), 2, figsize=(10, 3.2 * len(checks)), squeeze=False, layout="constrained"
-    )
+    checks = sorted(checks, key=lambda check: order[check.verdict])[:_CHECKS]
+    figure, rows = subplots("Report.plot", len(checks), 2, height=3.2)
     for check, (values, errors) in zip(checks, rows, strict=True):
         analytic, expected = check.analytic.flatten(), check.expected.flatten()
         bound = check.bound.flatten()
         excess = (analytic - expected).abs() / bound
         shown = bound.isfinite() & excess.isfinite() & ((analytic != 0) | (expected != 0))
-        for wrong, colour, label in ((False, "C0", "within the bound"), (True, "C3", "outside")):
+        for wrong, colour, label in ((False, FINE, "within the bound"), (True, FAULTY, "outside")):
             points = (shown & ((excess > 1) == wrong)).nonzero()[:, 0]
             points = points[:: len(points) // _POINTS + 1]
             position = points if check.method == "probes" else points % check.elements
@@ -41,10 +34,10 @@ def plot(report: "Report") -> "Figure":
         title = f"{check.name}: {check.verdict}"
         if check.mismatch is not None and check.mismatch.pattern is not None:
             title += f" ({check.mismatch.pattern})"
-        values.axline((0, 0), slope=1, color="grey", linewidth=0.8)
-        values.set(title=title, xlabel="expected", ylabel="got")
+        values.axline((0, 0), slope=1, color=GUIDE, linewidth=0.8)
+        values.set(title=literal(title), xlabel="expected", ylabel="got")
         values.legend()
-        errors.axhline(1, color="grey", linewidth=0.8)
+        errors.axhline(1, color=GUIDE, linewidth=0.8)
         errors.set_yscale("symlog", linthresh=1)
         errors.set_ylim(0, 2 * max(1.0, float(excess.where(shown, 0.0).max())))
         errors.set_xlabel("comparison" if check.method == "probes" else "element (flat index)")

@@ -1,5 +1,6 @@
 """What a floating-point format can resolve, and what the checker asks of it."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,14 @@ TARGETS = {torch.float64: 1e-4, torch.float32: 0.01, torch.float16: 0.05, torch.
 # The smallest step, in units in the last place. The 16-bit formats have none to spare.
 _SMALLEST_STEPS = {torch.float64: 2**20, torch.float32: 8, torch.float16: 1, torch.bfloat16: 1}
 
+# The widest tread of a staircase that passes for rounding, as a share of the input: that of the
+# next narrower format, such as TF32 inside a float32 kernel.
+_TREADS = {torch.float64: 2**-22, torch.float32: 2**-9, torch.float16: 0.0, torch.bfloat16: 0.0}
+
+# Factors for `random_weights` that leave them exact in every dtype. They are no powers of two, so
+# the backward rounds in another way, and shows how much of its answer is rounding.
+RESCALINGS = (11 / 16, 13 / 16, 9 / 16)
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -21,8 +30,10 @@ class Precision:
     largest: float
     target: float
     smallest_step: float
+    tread: float
 
     @classmethod
+    @functools.cache
     def of(cls, *dtypes: torch.dtype) -> "Precision":
         infos = [torch.finfo(dtype) for dtype in dtypes]
         coarsest = max(dtypes, key=TARGETS.__getitem__)
@@ -33,6 +44,7 @@ class Precision:
             largest=min(info.max for info in infos),
             target=TARGETS[coarsest],
             smallest_step=eps * _SMALLEST_STEPS[coarsest],
+            tread=_TREADS[coarsest],
         )
 
     @property

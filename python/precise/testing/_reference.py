@@ -9,12 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.nested import leaves_in, named_tensors
+from ._call import Call
+from ._check import Check, Mismatch, Verdict, unresolved
 from ._comparisons import MANY, Comparisons, rearrangements
-from ._precision import Precision, typical
-from ._report import Check, Mismatch, Verdict, unresolved
-from ._subject import BackwardError, Call, Subject, random_weights, unravel, widen
+from ._discrete import compare_exactly
+from ._precision import TARGETS, Precision, typical
+from ._subject import BackwardError, Subject, random_weights, unravel, widen
 
-_COTANGENTS = 4
+_RANDOM_COTANGENTS = 3
 # A kernel may lose this many times what the reference loses, by rounding in another order.
 _MARGIN = 4
 
@@ -32,13 +35,14 @@ def bind_reference(
                     f"gradcheck: the reference module needs a parameter {name!r} of shape "
                     f"{tuple(tensor.shape)}, as fn has"
                 )
-        extra = [k for k, name in enumerate(own.names) if name not in call.names]
-        names = call.names + [own.names[k] for k in extra]
-        order = [names.index(name) for name in own.names]
+        places = {name: k for k, name in enumerate(call.names)}
+        extra = [k for k, name in enumerate(own.names) if name not in places]
+        order = [places.setdefault(name, len(places)) for name in own.names]
         return Call(
             lambda tensors: own.function([tensors[k] for k in order]),
-            names,
+            list(places),
             call.tensors + [own.tensors[k].detach() for k in extra],
+            call.arguments,
         )
 
     parameters = tuple(fn.parameters()) if isinstance(fn, torch.nn.Module) else ()
@@ -64,6 +68,22 @@ def _converted(call: Call, dtype: torch.dtype) -> Call:
     return replace(call, tensors=[convert(tensor) for tensor in call.tensors])
 
 
+def _in_order_of(result: Any, call: Call) -> Call:
+    """`call` with its outputs where `result` has those of the same keys, as in two dicts."""
+    positions = [k for k, leaf in enumerate(leaves_in(result)) if isinstance(leaf, Tensor)]
+    places = dict(zip((path for path, _ in named_tensors(result)), positions, strict=True))
+
+    def function(tensors: Sequence[Tensor]) -> Any:
+        own = call.function(tensors)
+        named = dict(named_tensors(own))
+        if not named.keys() <= places.keys():
+            return own
+        placed = {places[path]: tensor for path, tensor in named.items()}
+        return [placed.get(position) for position in range(positions[-1] + 1)]
+
+    return replace(call, function=function)
+
+
 class Oracle:
     """The reference twice: in float64 for the truth, and as given for what rounding costs."""
 
@@ -72,13 +92,14 @@ class Oracle:
 
     @classmethod
     def run(cls, call: Call, subject: Subject) -> "Oracle":
+        call = _in_order_of(subject.result, call)
         exact = Subject(_converted(call, torch.float64), positions=subject.positions)
         got, wanted = ([tuple(o.shape) for o in s.base.outputs] for s in (exact, subject))
         if got != wanted:
             raise ValueError(f"gradcheck: fn returns shapes {wanted}, but the reference {got}")
         try:
             rounded = Subject(call, positions=subject.positions)
-            rounded.base.backward(torch.zeros_like(rounded.values), rounded.slots)
+            rounded.backward(torch.zeros_like(rounded.values), rounded.slots)
         except (RuntimeError, BackwardError):
             rounded = Subject(_converted(call, torch.float32), positions=subject.positions)
             note = "the reference does not run at fn's dtype, so its loss was measured in float32"
@@ -157,17 +178,29 @@ def _judge(
     )
 
 
-def check_values(subject: Subject, oracle: Oracle) -> list[Check]:
+def check_values(subject: Subject, oracle: Oracle, generator: torch.Generator) -> list[Check]:
+    """Compare every output, with a gradient or without. Those that cannot be go in the notes."""
     checks = []
-    inputs = [subject.call.tensors[slot].dtype for slot in subject.slots]
-    outputs = (s.base.outputs for s in (subject, oracle.exact, oracle.rounded))
-    for position, got, exact, rounded in zip(subject.positions, *outputs, strict=True):
-        if got.numel():
-            precision = Precision.of(got.dtype, *inputs)
-            table = _compare(widen(got)[None], widen(exact)[None], widen(rounded)[None], precision)
-            checks.append(
-                _judge(f"outputs[{position}]", got.shape, table, precision, gradient=False)
-            )
+    inputs = {subject.call.tensors[slot].dtype for slot in subject.slots}
+    outputs, exacts, roundeds = (s.every_output() for s in (subject, oracle.exact, oracle.rounded))
+    for position, got in sorted(outputs.items()):
+        name, exact, rounded = f"outputs[{position}]", exacts.get(position), roundeds.get(position)
+        if exact is None or rounded is None:
+            oracle.notes.append(f"{name} is not checked: the reference does not return it")
+        elif got.numel() != exact.numel() or got.numel() != rounded.numel():
+            shapes = f"{list(got.shape)}, and the reference's {list(exact.shape)}"
+            oracle.notes.append(f"{name} is not checked: its shape is {shapes}")
+        elif got.numel():
+            precision = Precision.of(*inputs, *({got.dtype} & TARGETS.keys()))
+            if got.dtype in TARGETS:
+                table = _compare(*(widen(y)[None] for y in (got, exact, rounded)), precision)
+                checks.append(_judge(name, got.shape, table, precision, gradient=False))
+            elif got.is_floating_point():
+                oracle.notes.append(f"{name} is not checked: it is {got.dtype}")
+            else:
+                checks.append(
+                    compare_exactly(position, got, rounded, oracle.exact, precision, generator)
+                )
     return checks
 
 
@@ -176,12 +209,14 @@ def check_gradients(
 ) -> list[Check]:
     """Compare each gradient for `weights` and for a few more cotangents."""
     trials = [weights, -weights.abs()]  # One sign throughout, so that sums do not cancel.
-    trials += [random_weights(subject.size, generator) for _ in range(_COTANGENTS - 2)]
+    # Along the output, a term that a normalisation's elements share cancels all the rest.
+    trials.append(weights.abs() * oracle.exact.values.nan_to_num().sign())
+    trials += [random_weights(subject.size, generator) for _ in range(_RANDOM_COTANGENTS - 1)]
     names = [subject.call.names[slot] for slot in subject.slots]
     shapes = {subject.call.names[k]: subject.call.tensors[k].shape for k in subject.slots}
 
     def gradients(source: Subject) -> tuple[dict[str, Tensor], set[str]]:
-        rows = [source.base.backward(trial, source.slots) for trial in trials]
+        rows = [source.backward(trial, source.slots) for trial in trials]
         tables, missing = {}, set()
         for name, column in zip(names, zip(*rows, strict=True), strict=True):
             zeros = weights.new_zeros(shapes[name].numel())

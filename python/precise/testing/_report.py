@@ -1,91 +1,41 @@
 """What `gradcheck` returns, and how it reads."""
 
 import math
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from torch import Tensor
+
+from ._check import Check, Mismatch, Verdict, percent
+from ._plot import plot
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Verdict = Literal["pass", "fail", "inconclusive"]
-
 _LISTED_PASSES = 8
-
-
-def _subscript(index: tuple[int, ...]) -> str:
-    return f"[{', '.join(map(str, index))}]"
-
-
-def percent(fraction: float) -> str:
-    return f"{100 * fraction:.2g}%" if fraction < 0.99 else f"{100 * fraction:.0f}%"
-
-
-@dataclass(frozen=True)
-class Mismatch:
-    """The clearest disagreement of one check.
-
-    `index` is None if only many elements moved together show it. `output` is the output's number
-    and an index into it, or None for a weighted sum of the outputs.
-    """
-
-    input: str
-    index: tuple[int, ...] | None
-    output: tuple[int, tuple[int, ...]] | None
-    analytic: float
-    expected: float
-    bound: float
-    pattern: str | None
-
-    def __str__(self) -> str:
-        where = "along a direction" if self.index is None else f"at index {_subscript(self.index)}"
-        if self.output is not None:
-            where += f", for output {self.output[0]} at {_subscript(self.output[1])}"
-        text = f"{where}: got {self.analytic:.6g}, expected {self.expected:.6g} +- {self.bound:.2g}"
-        return text if self.pattern is None else f"{text}; pattern: {self.pattern}"
-
-
-@dataclass(frozen=True, eq=False)
-class Check:
-    """The findings for one tensor. docs/gradcheck.md describes each field."""
-
-    name: str
-    verdict: Verdict
-    method: Literal["jacobian", "probes", "reference"]
-    reason: str
-    resolution: float
-    target: float
-    elements: int
-    checked: int
-    resolved: int
-    set_aside: int
-    analytic: Tensor = field(repr=False)
-    expected: Tensor = field(repr=False)
-    bound: Tensor = field(repr=False)
-    mismatch: Mismatch | None = None
-
-    def __str__(self) -> str:
-        if self.mismatch is not None:
-            detail = f"{self.reason} {self.mismatch}"
-        elif self.reason:
-            detail = self.reason
-        else:
-            detail = f"resolution {percent(self.resolution)} (needs {percent(self.target)})"
-        counts = f"{self.checked} of {self.elements} elements checked singly"
-        counts += f", {self.resolved} resolved, {self.set_aside} set aside"
-        return f"{self.name}: {self.verdict}: {detail} [{self.method}; {counts}]"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report:
-    """The outcome of `gradcheck`. It is truthy only on a pass."""
+    """The outcome of `gradcheck`. It is truthy only on a pass.
+
+    Attributes:
+        verdict: `"pass"`, `"fail"` or `"inconclusive"`.
+        checks: The findings for each tensor, by its name.
+        notes: What concerns the whole call, such as why nothing could be checked.
+        calls: How often `fn` was called.
+        grad_outputs: Those for which a check against a reference gives its gradients.
+        broken_rules: The name of each rule that was broken, and how.
+        unseen: What could be wrong although the verdict is a pass.
+    """
 
     verdict: Verdict
     checks: dict[str, Check]
     notes: tuple[str, ...]
     calls: int
     grad_outputs: tuple[Tensor, ...] = ()
+    broken_rules: tuple[tuple[str, str], ...] = ()
+    unseen: tuple[str, ...] = ()
 
     @property
     def resolution(self) -> float:
@@ -103,9 +53,9 @@ class Report:
 
     def plot(self) -> "Figure":
         """Draw the backward against what was expected. Needs matplotlib."""
-        from ._plot import plot
-
-        return plot(self)
+        if not self.checks:
+            raise ValueError(f"nothing was compared, so there is nothing to plot:\n{self}")
+        return plot(self.checks.values())
 
     def __bool__(self) -> bool:
         return self.verdict == "pass"
@@ -118,7 +68,9 @@ class Report:
         others = [str(check) for check in self.checks.values() if check.verdict != "pass"]
         if len(passes) > _LISTED_PASSES:
             passes = [f"{len(passes)} tensors pass"]
-        return "\n  ".join([head, *self.notes, *others, *passes])
+        rules = [f"rule {name!r} is broken: {how}" for name, how in self.broken_rules]
+        unseen = [f"not seen: {what}" for what in self.unseen if self]
+        return "\n  ".join([head, *rules, *self.notes, *others, *passes, *unseen])
 
 
 class GradcheckError(AssertionError):
@@ -127,9 +79,3 @@ class GradcheckError(AssertionError):
     def __init__(self, report: Report) -> None:
         super().__init__(report)
         self.report = report
-
-
-def unresolved(resolution: float, target: float) -> str:
-    """Why agreement was not enough."""
-    seen = "no error" if math.isinf(resolution) else f"only an error of {percent(resolution)}"
-    return f"they agree, but rounding is so coarse that {seen} would show (needs {percent(target)})"

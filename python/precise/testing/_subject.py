@@ -1,22 +1,18 @@
 """The function under test, seen as a map from flat vectors to one flat vector.
 
-Everything that touches the user's function and tensors is here. The rest of the checker sees only
-float64 vectors on the CPU.
+The stages that compare numbers reach the user's function only through here, and see only float64
+vectors on the CPU.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from ._call import Call, copier, outputs_in
 from ._precision import TARGETS, Precision
-
-# A copy keeps its storage offset modulo this many elements, and so its alignment.
-_ALIGNMENT = 64
 
 
 class BackwardError(Exception):
@@ -28,71 +24,8 @@ def widen(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double().reshape(-1)
 
 
-def unravel(position: int, shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(position // math.prod(shape[d + 1 :]) % shape[d] for d in range(len(shape)))
-
-
-def _copier(like: Tensor) -> Callable[[Tensor], Tensor]:
-    """A differentiable copy into `like`'s layout, on which a kernel's code path may depend."""
-    if like.layout != torch.strided or like.numel() == 0:
-        return torch.clone
-    offset = int(like.storage_offset()) % _ALIGNMENT
-    if like.is_contiguous() and offset == 0:
-        return lambda value: value.clone(memory_format=torch.contiguous_format)
-    span = 1
-    for stride, size in sorted(zip(like.stride(), like.shape, strict=True)):
-        if size > 1 and stride < span:  # Elements that share memory could not move one by one.
-            return lambda value: value.clone(memory_format=torch.contiguous_format)
-        span += (size - 1) * stride
-    layout = like.shape, like.stride(), offset
-    return lambda value: value.new_zeros(offset + span).as_strided(*layout).copy_(value)
-
-
-def _floating_outputs(result: Any) -> dict[int, Tensor]:
-    outputs = {}
-    leaves = [result] if isinstance(result, Tensor) else pytree.tree_leaves(result)
-    for position, leaf in enumerate(leaves):
-        if isinstance(leaf, Tensor) and (leaf.is_floating_point() or leaf.is_complex()):
-            dense = leaf if leaf.layout == torch.strided else leaf.to_dense()
-            outputs[position] = (
-                torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
-            )
-    return outputs
-
-
-@dataclass(frozen=True)
-class Call:
-    """A function of a list of tensors, with the tensors and their names."""
-
-    function: Callable[[Sequence[Tensor]], Any]
-    names: list[str]
-    tensors: list[Tensor]
-
-    @classmethod
-    def bind(cls, fn: Callable[..., Any], args: tuple[Any, ...]) -> "Call":
-        """Gather the tensors nested in `args`, then a module's parameters and buffers."""
-        paths, structure = pytree.tree_flatten_with_path(args)
-        slots = [slot for slot, (_, leaf) in enumerate(paths) if isinstance(leaf, Tensor)]
-        state: dict[str, Tensor] = {}
-        if isinstance(fn, torch.nn.Module):
-            state = {**dict(fn.named_parameters()), **dict(fn.named_buffers())}
-        nested = len(paths) != len(args) or any(len(path) > 1 for path, _ in paths)
-
-        def function(tensors: Sequence[Tensor]) -> Any:
-            leaves = [leaf for _, leaf in paths]
-            for slot, tensor in zip(slots, tensors, strict=False):
-                leaves[slot] = tensor
-            rebuilt = pytree.tree_unflatten(leaves, structure) if nested else tuple(leaves)
-            if isinstance(fn, torch.nn.Module):
-                values = dict(zip(state, tensors[len(slots) :], strict=True))
-                return torch.func.functional_call(fn, values, rebuilt)
-            return fn(*rebuilt)
-
-        return cls(
-            function,
-            [f"inputs{pytree.keystr(paths[slot][0])}" for slot in slots] + list(state),
-            [paths[slot][1] for slot in slots] + list(state.values()),
-        )
+def unravel(position: int, shape: torch.Size) -> tuple[int, ...]:
+    return tuple(map(int, torch.unravel_index(torch.tensor(position, device="cpu"), shape)))
 
 
 @dataclass(frozen=True)
@@ -120,20 +53,16 @@ class Evaluation:
             for part, output in zip(parts, self.outputs, strict=True)
         ]
 
-    def backward(self, weights: Tensor, slots: Sequence[int]) -> list[Tensor | None]:
-        """Flat gradients of `weights . outputs`; None for a tensor that the graph omits."""
-        leaves = [self.leaves[slot] for slot in slots]
-        gradients = _grad(self.outputs, leaves, self.cotangents(weights), create_graph=False)
-        return [None if g is None else widen(g) for g in gradients]
 
-
-def _grad(
+def grad(
     outputs: Sequence[Tensor],
     inputs: Sequence[Tensor],
     cotangents: Sequence[Tensor],
     *,
-    create_graph: bool,
+    retain_graph: bool = True,
+    create_graph: bool = False,
 ) -> list[Tensor | None]:
+    """Dense gradients; None for an input that the graph omits."""
     live = [k for k, output in enumerate(outputs) if output.requires_grad]
     if not live:
         return [None] * len(inputs)
@@ -142,7 +71,7 @@ def _grad(
             [outputs[k] for k in live],
             inputs,
             [cotangents[k] for k in live],
-            retain_graph=True,
+            retain_graph=retain_graph,
             create_graph=create_graph,
             allow_unused=True,
         )
@@ -154,58 +83,141 @@ def _grad(
 
 
 class Subject:
-    """Calls a function on fresh copies of its tensors, so that it can change none of them."""
+    """Calls a function on fresh copies of its tensors, so that it can change none of them.
 
-    def __init__(self, call: Call, *, positions: Sequence[int] | None = None) -> None:
-        """`positions` picks the outputs to check. The default is those that require grad."""
+    Args:
+        call: The function and its tensors.
+        positions: The outputs to check. The default is those that require grad.
+        on_call: Told of each call of the function, and of those of any subject made from this one.
+
+    Attributes:
+        others: The outputs that are not checked, by position.
+        single_use: Whether each backward needs a graph of its own.
+    """
+
+    def __init__(
+        self,
+        call: Call,
+        *,
+        positions: Sequence[int] | None = None,
+        on_call: Callable[[], object] = lambda: None,
+    ) -> None:
         self.call = call
         self.calls = 0
+        self.single_use = False
         self.slots = [k for k, t in enumerate(call.tensors) if t.requires_grad and t.numel()]
-        self._copiers = [_copier(tensor) for tensor in call.tensors]
-        self._leaves = [t.detach().requires_grad_(t.requires_grad) for t in call.tensors]
+        self.leaves = [t.detach().requires_grad_(t.requires_grad) for t in call.tensors]
+        self._on_call = on_call
+        self._copiers = [copier(tensor) for tensor in call.tensors]
+        self._ignored: list[Tensor] = []
 
-        outputs = self._run(self._leaves)
+        self.result = self._run(self.copies(self.leaves))
+        outputs = outputs_in(self.result)
+        floating = [k for k, output in outputs.items() if output.is_floating_point()]
         if positions is None:
-            positions = [k for k, output in outputs.items() if output.requires_grad] or [*outputs]
-        self.positions = [k for k in positions if k in outputs]
-        self.unchecked = [k for k in outputs if k not in positions]
-        self.base = Evaluation(self._leaves, [outputs[k] for k in self.positions])
-        for output in self.base.outputs:
-            if output.dtype not in TARGETS:
-                raise TypeError(f"gradcheck: cannot check an output of dtype {output.dtype}")
+            positions = [k for k in floating if outputs[k].requires_grad] or floating
+        self.positions = [k for k in positions if k in outputs and outputs[k].is_floating_point()]
+        self.base = Evaluation(self.leaves, [outputs.pop(k) for k in self.positions])
+        # Copies, here and in `values`, since a kernel may write every result to one workspace.
+        self.others = {k: output.detach().clone() for k, output in outputs.items()}
+        self.dtypes = {output.dtype for output in self.base.outputs}
+        for dtype in self.dtypes - TARGETS.keys():
+            raise TypeError(f"gradcheck: cannot check an output of dtype {dtype}")
         self.size = sum(output.numel() for output in self.base.outputs)
-        # A copy, since a kernel may write every result to one workspace.
         self.values = self.base.values().clone() if self.positions else torch.empty(0)
 
-    def _run(self, leaves: Sequence[Tensor]) -> dict[int, Tensor]:
-        self.calls += 1
-        copies = [copy(leaf) for copy, leaf in zip(self._copiers, leaves, strict=True)]
-        return _floating_outputs(self.call.function(copies))
+    def every_output(self) -> dict[int, Tensor]:
+        """The values of all the outputs, by position."""
+        parts = self.values.split([output.numel() for output in self.base.outputs])
+        pairs = zip(self.positions, parts, self.base.outputs, strict=True)
+        return {k: part.view(y.shape).to(y.dtype) for k, part, y in pairs} | self.others
 
-    def _evaluate(self, leaves: list[Tensor]) -> Evaluation | None:
-        outputs = self._run(leaves)
+    def copies(self, leaves: Sequence[Tensor]) -> list[Tensor]:
+        """What the function is given in place of `leaves`."""
+        return [copy(leaf) for copy, leaf in zip(self._copiers, leaves, strict=True)]
+
+    def _run(self, copies: Sequence[Tensor]) -> object:
+        self.calls += 1
+        self._on_call()
+        return self.call.function(copies)
+
+    def evaluate(
+        self, leaves: list[Tensor] | None = None, copies: Sequence[Tensor] | None = None
+    ) -> Evaluation | None:
+        """One more call; None if the outputs changed shape."""
+        leaves = leaves or self.leaves
+        outputs = outputs_in(self._run(copies or self.copies(leaves)))
         for position, base in zip(self.positions, self.base.outputs, strict=True):
             if position not in outputs or outputs[position].shape != base.shape:
                 return None
-        return Evaluation(leaves, [outputs[k] for k in self.positions])
+        checked = [outputs[k] for k in self.positions]
+        if self._ignored:
+            checked = [
+                y.masked_fill(mask, 0) for y, mask in zip(checked, self._ignored, strict=True)
+            ]
+        return Evaluation(leaves, checked)
 
-    def repeat(self) -> Evaluation | None:
-        """The same call again; None if the outputs changed shape."""
-        return self._evaluate(self._leaves)
+    def again(
+        self, leaves: list[Tensor] | None = None, copies: list[Tensor] | None = None
+    ) -> Evaluation:
+        """A new graph of a call that has been made before."""
+        evaluation = self.evaluate(leaves, copies)
+        if evaluation is None:
+            raise ValueError("gradcheck: fn returned other shapes for the same input values")
+        return evaluation
 
-    def at(self, slot: int, point: Tensor) -> Evaluation | None:
-        """The call with one tensor replaced; None if that is outside the function's domain."""
-        leaves = list(self._leaves)
-        leaves[slot] = point.requires_grad_()
-        try:
-            return self._evaluate(leaves)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # The user's own point was accepted, so this one was refused by value.
-            return None
+    def at(self, points: Mapping[int, Tensor]) -> Evaluation | None:
+        """The call with some tensors replaced; None if that is outside the function's domain."""
+        leaves = list(self.leaves)
+        for slot, point in points.items():
+            leaves[slot] = point.requires_grad_()
+        return self.attempt(leaves)
+
+    def attempt(self, leaves: list[Tensor]) -> Evaluation | None:
+        """A call that the function may refuse; None if it does."""
+        with _unless_refused():
+            return self.evaluate(leaves)
+        return None
+
+    def moved_to(self, points: Mapping[int, Tensor]) -> "Subject | None":
+        """The subject around another point; None if that is outside the function's domain."""
+        tensors = list(self.call.tensors)
+        for slot, point in points.items():
+            tensors[slot] = point.requires_grad_()
+        with _unless_refused():
+            call = replace(self.call, tensors=tensors)
+            moved = Subject(call, positions=self.positions, on_call=self._on_call)
+            moved.single_use = self.single_use
+            return moved if moved.size else None
+        return None
+
+    def backward(
+        self, weights: Tensor, slots: Sequence[int], evaluation: Evaluation | None = None
+    ) -> list[Tensor | None]:
+        """Flat gradients of `weights . outputs`; None for a tensor that the graph omits."""
+        evaluation = evaluation or self.base
+        if self.single_use:
+            evaluation = self.again(evaluation.leaves)
+        gradients = grad(
+            evaluation.outputs,
+            [evaluation.leaves[slot] for slot in slots],
+            evaluation.cotangents(weights),
+            retain_graph=not self.single_use,
+        )
+        return [None if g is None else widen(g) for g in gradients]
+
+    def ignore_infinities(self) -> None:
+        """From now on, read the outputs that are infinite at this point as zeros."""
+        self._ignored = [output.isinf() for output in self.again().outputs]
+        self.base = self.again()
+        self.values = self.base.values().clone()
+
+    @property
+    def has_infinities(self) -> bool:
+        return bool(self._ignored)
 
     def precision(self, slot: int) -> Precision:
-        return Precision.of(self.call.tensors[slot].dtype, *(o.dtype for o in self.base.outputs))
+        return Precision.of(self.call.tensors[slot].dtype, *self.dtypes)
 
     def locate(self, position: int) -> tuple[int, tuple[int, ...]]:
         """The output, and the index in it, of a position in the flat vector."""
@@ -221,10 +233,9 @@ class Subject:
         cotangents = [cotangent.requires_grad_() for cotangent in self.base.cotangents(weights)]
 
         def function(tensors: Sequence[Tensor]) -> list[Tensor]:
-            copies = [copy(t) for copy, t in zip(self._copiers, tensors, strict=False)]
-            outputs = _floating_outputs(self.call.function(copies))
+            outputs = outputs_in(self.call.function(self.copies(tensors[:count])))
             inputs = [tensors[slot] for slot in self.slots]
-            gradients = _grad(
+            gradients = grad(
                 [outputs[k] for k in self.positions], inputs, tensors[count:], create_graph=True
             )
             return [
@@ -233,8 +244,19 @@ class Subject:
             ]
 
         names = self.call.names + [f"grad_outputs[{k}]" for k in self.positions]
-        call = Call(function, names, self.call.tensors + cotangents)
-        return Subject(call, positions=range(len(self.slots)))
+        call = Call(function, names, self.call.tensors + cotangents, self.call.arguments)
+        return Subject(call, positions=range(len(self.slots)), on_call=self._on_call)
+
+
+@contextlib.contextmanager
+def _unless_refused() -> Iterator[None]:
+    """The user's own point was accepted, so an exception at another refuses it by its value."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        pass
 
 
 def random_weights(size: int, generator: torch.Generator) -> Tensor:

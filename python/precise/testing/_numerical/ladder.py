@@ -20,7 +20,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from ._precision import Precision, binade
+from .._precision import Precision, binade, typical
 
 LEVELS = 12
 # Each side has one more sample, just beyond this level. It tells a dead zone from a staircase.
@@ -44,6 +44,19 @@ def ladder(smallest: Tensor, largest: Tensor, magnitude: Tensor, precision: Prec
     return torch.cat([steps, twin[None]])
 
 
+def have_moved(samples: Tensor, centre: Tensor) -> Tensor:
+    """Whether each output changed anywhere, or is not defined next to the point."""
+    centre = centre.to(samples.dtype)
+    undefined = samples.isnan()
+    edge = undefined[: 2 * (STILL_LEVEL + 1)].any(0)
+    return ((samples != centre) & ~undefined).any(0) | edge
+
+
+def still_bound(centre: Tensor, steps: Tensor, precision: Precision) -> Tensor:
+    """The slope that could hide in an output that never moved."""
+    return precision.ulp(centre) / steps[STILL_LEVEL]
+
+
 @dataclass(frozen=True)
 class Slopes:
     """Estimates for N outputs. A bound is infinite where there is no estimate."""
@@ -57,6 +70,8 @@ class Slopes:
     flat: Tensor
     # Flat, and a staircase further out.
     stepped: Tensor
+    # The slope is the trend of stairs that are too wide to be rounding.
+    coarse: Tensor
     # Positive evidence of a zero slope, as opposed to a slope that is lost in the noise.
     still: Tensor
     # Still, or never further from the centre than rounding explains.
@@ -139,6 +154,13 @@ def _scales_disagree(fine: _Levels, coarse: _Levels, size: Tensor) -> Tensor:
     return differs & ~coarse.rough & (coarse.scatter < _BEYOND_ROUNDING * size)
 
 
+def _widest_tread(steps: Tensor, precision: Precision) -> Tensor:
+    """That of rounding: after a cancellation, as in log(1 + x), or to a narrower format."""
+    reach, magnitude = steps[-1] / 4, steps[0] / precision.smallest_step
+    cancelled = min(512 * precision.eps, precision.target) * reach
+    return torch.maximum(cancelled, precision.tread * magnitude)
+
+
 class Estimator:
     """Reads `samples[SAMPLES, N]`, taken at plus and then minus each step from `centre[N]`.
 
@@ -166,6 +188,7 @@ class Estimator:
         grain = torch.maximum(_grid(samples), stair.where(stuck.any(0) & two_sided, 0.0))
 
         levels = _read(centre, plus, minus, steps, grain, precision)
+        riding = torch.zeros_like(two_sided)  # Stairs on top of a slope, as in round(x) + x.
         if not precision.is_16_bit:
             upper = slice(_COARSE_LEVEL, None)
             coarse = _read(centre, plus[upper], minus[upper], steps[upper], grain, precision)
@@ -173,23 +196,38 @@ class Estimator:
             differs = _scales_disagree(levels, coarse, size)
             narrow = narrow or 8 * int(differs.sum()) >= len(differs)
             if narrow:
+                riding = differs & (coarse.scatter > precision.tread / 2 * centre.abs())
                 unused = torch.full_like(levels.bound[:_COARSE_LEVEL], math.inf)
                 bound, best = torch.cat([unused, coarse.bound]), coarse.best + _COARSE_LEVEL
                 levels = replace(coarse, slope=levels.slope, bound=bound, best=best)
             else:
                 levels = replace(levels, rough=levels.rough | differs)
 
+        # An output that the input cannot reach, as a bias cannot pass a batch norm, still trembles
+        # with the rounding of what cancels. A slope would grow with the step; this does not.
+        furthest = moves.amax((0, 1))
+        is_faint = furthest <= 2 * precision.slack * centre.abs().clamp_min(typical(centre))
+        trembles = is_faint & (furthest <= 32 * moves[:, :_COARSE_LEVEL].amax((0, 1)))
+        trembles &= ~samples.isnan().any(0) & (not precision.is_16_bit)
+        if trembles.any():
+            bound = levels.bound.where(~trembles, 2 * furthest / steps[:-1])
+            best = levels.best.masked_fill(trembles, STILL_LEVEL)
+            levels = replace(levels, bound=bound, best=best, rough=levels.rough & ~trembles)
+
         self.narrow = narrow
         self._levels = levels
         self._precision = precision
-        self._flat = stuck.all(0) & (first_move >= 4 * ulp)
+        self._flat = stuck.all(0) & (first_move >= 4 * ulp) & ~trembles
         self._stepped = self._flat & two_sided & (twins == 0).any(0)
         slope, bound = _pick(levels.slope, levels.best), _pick(levels.bound, levels.best)
+        is_wide = stair > slope.abs() * _widest_tread(steps, precision)
+        self._coarse = (self._flat & two_sided & is_wide) | riding
         steepest = (moves / steps).amax((0, 1))
         self._still = (self._flat & (first_move > _BEYOND_ROUNDING * centre.abs())) | (
             (slope.abs() <= bound) & (bound <= precision.target * steepest) & ~self._stepped
         )
-        self._quiet = self._still | (moves.amax((0, 1)) <= 4 * torch.maximum(ulp, levels.scatter))
+        self._still |= trembles
+        self._quiet = self._still | is_faint | (furthest <= 4 * torch.maximum(ulp, levels.scatter))
 
     def common_level(self) -> int:
         """The one level that serves the most outputs well."""
@@ -205,6 +243,5 @@ class Estimator:
         chosen = levels.best if level is None else torch.full_like(levels.best, level)
         bound = _pick(levels.bound, chosen).masked_fill(levels.rough, math.inf)
         slope = _pick(levels.slope, chosen).where(bound.isfinite(), 0.0)
-        return Slopes(
-            slope, bound, chosen, levels.rough, self._flat, self._stepped, self._still, self._quiet
-        )
+        kinds = levels.rough, self._flat, self._stepped, self._coarse, self._still, self._quiet
+        return Slopes(slope, bound, chosen, *kinds)
