@@ -4,7 +4,6 @@ import copy
 import json
 import pickle
 import random
-import sys
 
 import pytest
 import torch
@@ -231,18 +230,26 @@ class TestDrift:
 
 
 class TestRoundedConstant:
-    def test_the_fix_works_as_pasted(self):
-        model = nn.Sequential(rope(), nn.Linear(16, 16), nn.LayerNorm(16))
+    @pytest.mark.parametrize(
+        ("rest", "fix"),
+        [
+            (nn.Identity, 'precise.pin(model, "0.inv_freq", "0.original_inv_freq")'),
+            (nn.Linear, 'precise.widen(model, "0")'),  # It would refuse a float32 input.
+        ],
+    )
+    def test_the_fix_works_as_pasted(self, rest, fix):
+        model = nn.Sequential(rope(), rest(16, 16))
         model[0].register_buffer("original_inv_freq", frequencies())
         positions = torch.arange(2048)
         report = precise.audit(model, positions, cast_to=BF16)
         assert codes(report) == [("rounded-constant", "0.inv_freq")]
-        assert report.findings[0].fix == 'precise.pin(model, "0.inv_freq", "0.original_inv_freq")'
+        assert report.findings[0].fix == fix
 
         expected = model[0](positions)
-        exec(report.findings[0].fix, {"precise": precise, "model": model})
+        exec(fix, {"precise": precise, "model": model})
         assert codes(precise.audit(model, positions, cast_to=BF16)) == []
-        assert torch.equal(model.to(BF16)[0](positions), expected)
+        table = model.to(BF16)[0](positions)
+        assert torch.equal(table, expected.to(model(positions).dtype))
 
     def test_near_misses(self):
         assert codes(precise.audit(rope(), torch.arange(8), cast_to=BF16)) == []
@@ -467,13 +474,6 @@ class TestReport:
 
     def test_pickle(self, report):
         assert pickle.loads(pickle.dumps(report)) == report
-
-    def test_progress_on_long_runs_only(self, monkeypatch, capsys):
-        module = sys.modules[precise.audit.__module__]
-        for delay, shown in [(1e9, False), (0, True)]:
-            monkeypatch.setattr(module, "_PROGRESS_DELAY", delay)
-            precise.audit(nn.ReLU(), torch.ones(1))
-            assert ("audit" in capsys.readouterr().err) == shown
 
 
 @pytest.mark.parametrize(

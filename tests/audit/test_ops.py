@@ -76,3 +76,23 @@ def test_high_precision_is_the_fix_for_drift_and_promotion():
         assert codes(precise.audit(Fn(waves, f=f), x)) == [("drift", ""), ("promotion", "")]
         report = precise.audit(Fn(precise.high_precision(waves), f=f.double()), x)
     assert (codes(report), report.error) == ([], None)
+
+
+def test_stochastic_rounding_is_not_replayed():
+    net = Fn(lambda m, x: precise.stochastic_round(x * 1.1, BF16))
+    report = precise.audit(net, torch.randn(256))
+    assert (codes(report), report.modules[0].skipped) == ([], ("precise.stochastic_round",))
+    assert 0 < report.output_error < 2 * 2**-8
+
+
+def test_an_optimizer_inside_forward_is_not_replayed():
+    def forward(m, x):
+        m.w.grad = x
+        m.optimizer.step()
+        return m.w * 1
+
+    net = Fn(forward, w=nn.Parameter(torch.ones(4, dtype=BF16)))
+    net.optimizer = precise.optim.AdamW(net.parameters(), 0.1)
+    report = precise.audit(net, torch.ones(4, dtype=BF16))
+    assert (report.error, "precise.adamw_" in report.modules[0].skipped) == (None, True)
+    assert (net.w.tolist(), dict(net.optimizer.state)) == ([1] * 4, {})

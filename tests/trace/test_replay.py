@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 import weakref
 
 import pytest
@@ -13,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import precise
 from audit_models import BF16, F16, F32, F64, Fn, codes, relative_error, row
+from precise._core.nested import tensors_in
 from precise._trace import Interceptor, unobserved
-from precise.amp._nested import tensors_in
 
 # Both sides are float64 figures (1e-16 an op) for errors of 1e-8 or more.
 AGREE = 1e-6
@@ -230,7 +231,10 @@ def test_a_scripted_module():
 
 
 @pytest.mark.parametrize("cast_to", [None, BF16])
-def test_memory_does_not_grow_with_depth(cast_to):
+def test_memory_does_not_grow_with_depth(cast_to, monkeypatch):
+    # Ranking the sources keeps activations, up to this bound.
+    monkeypatch.setattr(sys.modules["precise.audit._output"], "_MOST_BYTES", 0)
+
     class Meter(TorchDispatchMode):
         """The peak of the bytes that ops allocate. The audit's own ops pass through it too."""
 
@@ -244,7 +248,7 @@ def test_memory_does_not_grow_with_depth(cast_to):
             return result
 
     def peak(depth):
-        net = nn.Sequential(*(nn.Linear(32, 32) for _ in range(depth)))
+        net = nn.Sequential(*[nn.Linear(32, 32)] * depth)
         with Meter() as meter:
             precise.audit(net, x, cast_to=cast_to)
         return meter.peak

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..amp._nested import tensors_in
-from ._tensors import is_plain
+from .._core.nested import tensors_in
+from .._core.tensors import is_plain
 
 
 class Call:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..amp._nested import tensors_in
+from .._core.nested import tensors_in
 from ._tensors import numeric
 
 BLOCK = 1 << 21  # The most elements that a measurement widens at once.

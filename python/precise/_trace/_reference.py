@@ -18,12 +18,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..amp._nested import map_tensors, tensors_in
+from .._core import autocast
+from .._core.nested import map_tensors, tensors_in
 from ._dispatch import Call, FunctionInterceptor, Interceptor
 from ._tensors import is_narrow
 from ._wide import TRUSTED_NAMESPACES
 
-_KINDS = ("cpu", "cuda", "xpu", "mps")
 # They take what is in a tensor's memory as it is.
 _ABOUT_MEMORY = ("set_", "resize_", "record_stream", "is_set_to", "is_pinned", "_unsafe_view")
 
@@ -35,11 +35,8 @@ def in_float32() -> Iterator[None]:
     Weights stay as they are. A 16-bit tensor that is written in place is still rounded, and the
     ops of other libraries get the operands that they are given.
     """
-    with contextlib.ExitStack() as stack:
-        for kind in filter(torch.is_autocast_enabled, _KINDS):
-            stack.enter_context(torch.autocast(kind, enabled=False))
-        stack.enter_context(FunctionInterceptor(_on_function))
-        stack.enter_context(Interceptor(_on_op))
+    off = autocast.under([(kind, False, None) for kind in autocast.enabled()])
+    with off, FunctionInterceptor(_on_function), Interceptor(_on_op):
         yield
 
 
@@ -52,6 +49,9 @@ def _widen(value: Any) -> Any:
 def _on_function(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
         return _widen(func(*args))
+    if func is Tensor.data_ptr and is_narrow(args[0].dtype):
+        # A kernel outside the dispatcher, told that the tensor is float32, would read past its end.
+        raise RuntimeError("a kernel that reads 16-bit memory directly cannot be run in float32")
     # Convolutions, attention and others compare dtypes before any op is dispatched. What is widened
     # here is saved wide for backward, so try biases before weights.
     for most_dims in (1, math.inf):
@@ -71,6 +71,8 @@ def _widen_up_to(most_dims: float, tensor: Tensor) -> Tensor:
 def _on_op(call: Call) -> Any:
     if call.is_view or call.name in _ABOUT_MEMORY or call.namespace not in TRUSTED_NAMESPACES:
         return call.run()
+    if call.namespace == "precise" and call.is_random:  # They round to 16 bits, and take no other.
+        return call.run() if call.written else call.args[0].to(torch.float32, copy=True)
     kwargs = {name: _widen(value) for name, value in call.kwargs.items()}
     if call.is_cast:  # It needs no second copy.
         return call.op(call.args[0], *map(_widen, call.args[1:]), **kwargs)

@@ -13,6 +13,10 @@ is freed with its storage, or when the module returns.
 
 A shadow has *lanes*. `EXACT` is the replay itself. With `cast_to`, there is one more lane for each
 held tensor that the value depends on, in which that tensor alone was rounded.
+
+Some values are harmless to round in one module, and ruin the next: timesteps, positions, angles. A
+*table* is a value made only of integers, held vectors and freshly cast values. Its lanes go with it
+from module to module, and it gets one more, without the `Rounding` that narrowed it.
 """
 
 from __future__ import annotations
@@ -22,20 +26,36 @@ import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..amp._nested import tensors_in
-from . import _wide
+from .._core.nested import tensors_in
+from . import _choices, _wide
 from ._dispatch import Call
 from ._measures import norm, pieces, ratio
 from ._tensors import Held, is_inexact, numeric, roundoff
 from ._wide import Product, wide_dtype
 
-Lane = Held | None
+
+@dataclasses.dataclass(frozen=True)
+class Rounding:
+    """A line of a module's code that narrows values."""
+
+    module: str
+    line: str
+    dtype: torch.dtype
+
+
+Lane = Held | Rounding | None
 EXACT: Lane = None
+
+# Each lane is one more replay of an op. Without a bound, a module that folds n held tensors into
+# one value would take n^2 replays.
+_MOST_LANES = 32
+# The cast of a larger activation, which the module has computed itself, starts no table.
+_SMALL = 1 << 16
 
 
 @dataclasses.dataclass
@@ -45,6 +65,7 @@ class _Shadow:
     lanes: dict[Lane, Tensor | Product]  # Each is flat, and laid out like the storage.
     coarsest: torch.dtype  # The least precise dtype that the value went through.
     is_table: bool  # Made from integers and held vectors alone, as position tables are.
+    rounding: Rounding | None = None  # The first in its history.
     is_borrowed: bool = False  # The lanes are products, or the memory of a cast's source.
 
 
@@ -54,7 +75,10 @@ class Measurement:
 
     error: float
     coarsest: torch.dtype
-    harm: dict[Held, float]  # What rounding each held tensor would do.
+    harm: dict[Held | Rounding, float]  # The difference that each lane makes.
+    rounding: Rounding | None = None
+    size: float = 0.0  # The norm of the replay.
+    has_lost_integers: bool = False
 
 
 class Replay:
@@ -74,6 +98,7 @@ class Replay:
     ) -> None:
         self._find_held, self._suspects, self._cast_to = find_held, suspects, cast_to
         self._shadows: WeakKeyDictionary[UntypedStorage, _Shadow] = WeakKeyDictionary()
+        self._borrowers: WeakSet[UntypedStorage] = WeakSet()
 
     def follow(self, call: Call, returned: Any) -> bool:
         """Replay `call`, and say whether that was possible.
@@ -93,8 +118,18 @@ class Replay:
                 pass  # No float64 kernel, or no memory for it. The real op speaks for itself.
         if not followed:
             self.forget(wanted)
-        # Noise, such as a dropout mask, is as good as an input.
-        return followed or (_wide.is_random(call) and "dropout_p" not in call.arguments)
+        return followed or _wide.is_noise(call)
+
+    def mark(self, call: Call, result: Tensor, rounding: Rounding) -> None:
+        """Note that `call`, which was just followed, is where `result` was narrowed."""
+        if shadow := self._shadow(result):
+            shadow.rounding = shadow.rounding or rounding
+            is_fresh = not any(map(self._shadow, call.operands))
+            shadow.is_table |= is_fresh or result.numel() <= _SMALL
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        """The replay's values for `tensor`, which are its own if it has no shadow."""
+        return self._value(tensor, EXACT)
 
     def forget(self, tensors: list[Tensor]) -> None:
         for tensor in numeric(tensors):
@@ -102,8 +137,8 @@ class Replay:
 
     def settle(self) -> None:
         """Stop depending on other tensors' memory, which is about to be written to."""
-        for shadow in list(self._shadows.values()):
-            if shadow.is_borrowed:
+        while self._borrowers:
+            if (shadow := self._shadows.get(self._borrowers.pop())) and shadow.is_borrowed:
                 for lane, flat in shadow.lanes.items():
                     is_product = isinstance(flat, Product)
                     shadow.lanes[lane] = _flat(flat).to(torch.float64, copy=not is_product)
@@ -129,21 +164,53 @@ class Replay:
             ratio(error, size),
             shadow.coarsest if shadow else tensor.dtype,
             {lane: ratio(value, size) for lane, value in harm.items()},
+            shadow.rounding if shadow else None,
+            size,
+        )
+
+    def measure_choice(self, call: Call, real: Tensor) -> Measurement | None:
+        """For the `choice_of` a call. Each error is the share of the elements that differ."""
+        operands = numeric(call.operands)
+        shadows, lanes = [s for t in operands if (s := self._shadow(t))], self._lanes(operands)
+        if not shadows and not lanes:
+            return None
+        exact, *others = (
+            _choices.choose_again(call, real, functools.partial(self._value, lane=lane))
+            for lane in (EXACT, *lanes)
+        )
+        error, *harms = (
+            _choices.count_differences(call, exact, other) / real.numel()
+            for other in (real, *others)
+        )
+        coarsest = max([torch.float64, *(s.coarsest for s in shadows)], key=roundoff)
+        return Measurement(
+            error,
+            coarsest,
+            dict(zip(lanes, harms, strict=True)),
+            next((s.rounding for s in shadows if s.rounding), None),
+            has_lost_integers=_choices.has_lost_integers(call, real, exact, coarsest),
         )
 
     def hand_over(self, tensor: Tensor, receiver: Replay) -> None:
         """Let a table's lanes go with it: one module may make angles and another their cosines."""
         shadow = self._shadow(tensor)
-        if shadow is None or not shadow.is_table or not (lanes := self._lanes([tensor])):
+        if shadow is None or not shadow.is_table:
             return
-        real, exact = _whole_storage(tensor), _flat(shadow.lanes[EXACT])
+        lanes = self._lanes([tensor])
+        if not lanes and not shadow.rounding:
+            return
+        real, exact = _whole_storage(tensor), _flat(shadow.lanes[EXACT]).double()
         # For the receiver the real values are exact, so only each lane's difference is kept.
-        moved: dict[Lane, Tensor | Product] = {EXACT: real.to(torch.float64, copy=True)}
-        for lane in lanes:
-            moved[lane] = _flat(shadow.lanes.get(lane, exact)).double() - exact + real
-        receiver._shadows[tensor.untyped_storage()] = dataclasses.replace(
-            shadow, lanes=moved, coarsest=torch.float64, is_borrowed=False
-        )
+        moved = {lane: _flat(shadow.lanes[lane]).double() - exact + real for lane in lanes}
+        if shadow.rounding and (exact != real).any():
+            moved[shadow.rounding] = exact
+        if moved:
+            given: dict[Lane, Tensor | Product] = {EXACT: real.to(torch.float64, copy=True)}
+            for lane, values in moved.items():
+                given[lane] = values.where(real.isfinite(), real)  # A mask stays a mask.
+            receiver._shadows[tensor.untyped_storage()] = _Shadow(
+                shadow.dtype, shadow.size, given, torch.float64, is_table=True
+            )
 
     def _follow(self, call: Call, returned: Any, results: list[Tensor]) -> None:
         operands, wanted = numeric(call.operands), numeric(results)
@@ -193,18 +260,22 @@ class Replay:
         operands: list[Tensor],
         is_borrowed: bool,
     ) -> None:
-        dtypes, is_table = [tensor.dtype.to_real()], True
+        dtypes, is_table, rounding = [tensor.dtype.to_real()], True, None
         for operand in operands:
             if shadow := self._shadow(operand):
                 dtypes.append(shadow.coarsest)
                 is_table &= shadow.is_table
+                rounding = rounding or shadow.rounding
             else:
                 held = self._find_held(operand)
                 is_table &= held is not None and held.tensor.squeeze().ndim <= 1
         storage = tensor.untyped_storage()
+        coarsest = max(dtypes, key=roundoff)
         self._shadows[storage] = _Shadow(
-            dtypes[0], storage.nbytes(), lanes, max(dtypes, key=roundoff), is_table, is_borrowed
+            dtypes[0], storage.nbytes(), lanes, coarsest, is_table, rounding, is_borrowed
         )
+        if is_borrowed:
+            self._borrowers.add(storage)
 
     def _private_lanes(self, tensor: Tensor, lanes: list[Lane]) -> dict[Lane, Tensor | Product]:
         """Lanes for the storage of `tensor` that an op may write to."""
@@ -224,13 +295,20 @@ class Replay:
             return shadow
         return None
 
-    def _lanes(self, tensors: list[Tensor]) -> list[Held]:
-        """The suspects that `tensors` depend on."""
+    def _lanes(self, tensors: list[Tensor]) -> list[Held | Rounding]:
+        """The suspects and roundings that `tensors` depend on."""
         found: list[Lane] = []
-        for tensor in tensors if self._suspects else ():
-            shadow = self._shadow(tensor)
-            found += shadow.lanes if shadow else [self._find_held(tensor)]
-        return [lane for lane in dict.fromkeys(found) if lane and lane in self._suspects]
+        for tensor in tensors:
+            if shadow := self._shadow(tensor):
+                found += shadow.lanes
+            elif self._suspects:
+                found.append(self._find_held(tensor))
+        lanes = [
+            lane
+            for lane in dict.fromkeys(found)
+            if lane and (isinstance(lane, Rounding) or lane in self._suspects)
+        ]
+        return sorted(lanes, key=_is_parameter)[:_MOST_LANES]
 
     def _value(self, tensor: Tensor, lane: Lane) -> Tensor:
         """The values of `tensor` in `lane`, in whatever dtype holds them without a copy."""
@@ -259,6 +337,10 @@ class Replay:
                 return
         values = [tensor.detach(), *(self._value(tensor, lane) for lane in lanes)]
         yield from pieces(*values)
+
+
+def _is_parameter(lane: Lane) -> bool:
+    return isinstance(lane, Held) and isinstance(lane.tensor, torch.nn.Parameter)
 
 
 def _flat(lane: Tensor | Product) -> Tensor:

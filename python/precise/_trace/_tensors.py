@@ -2,26 +2,17 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import enum
 import math
+import operator
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether `tensor` is strided values in a storage: not sparse, nested, meta or a wrapper."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
-        return False
-    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        return False
-    try:
-        tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # torch.func's wrappers have no storage.
-        return False
-    return True
+from .._core.tensors import dtype_name, is_plain, qualify
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -35,10 +26,6 @@ def is_narrow(dtype: torch.dtype) -> bool:
 def numeric(tensors: Iterable[Tensor]) -> list[Tensor]:
     """The tensors whose values can be examined, and that rounding can affect."""
     return [t for t in tensors if is_inexact(t) and is_plain(t) and t.numel()]
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def roundoff(dtype: torch.dtype) -> float:
@@ -71,10 +58,6 @@ def health(tensors: Iterable[Tensor]) -> Health:
     return worst
 
 
-def qualify(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
-
-
 def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor, bool]]:
     """Name, tensor and whether it is registered, for each tensor that `module` itself holds."""
     for registered in (module.named_parameters, module.named_buffers):
@@ -101,25 +84,28 @@ class Inventory:
             for name, tensor, registered in own_tensors(module):
                 unique.setdefault(id(tensor), Held(qualify(prefix, name), tensor, registered))
         self.all = list(unique.values())
-        self._by_storage: dict[UntypedStorage, list[Held]] = {}
-        for held in self.all:
-            if is_plain(held.tensor):
-                self._by_storage.setdefault(held.tensor.untyped_storage(), []).append(held)
+        self._by_identity = unique
+        self._by_storage: dict[UntypedStorage, list[tuple[int, Held]]] = {}
+        starts = [(_start(h.tensor), h) for h in reversed(self.all) if is_plain(h.tensor)]
+        for start, held in sorted(starts, key=_first):
+            self._by_storage.setdefault(held.tensor.untyped_storage(), []).append((start, held))
 
     def find(self, view: Tensor) -> Held | None:
-        if not is_plain(view):
+        if not is_plain(view) or not (sharing := self._by_storage.get(view.untyped_storage())):
             return None
         # Flattened weights share a storage: take the last one that starts at or before the view.
-        sharing = self._by_storage.get(view.untyped_storage(), [])
-        before = [held for held in sharing if _start(held.tensor) <= _start(view)]
-        return max(before, key=lambda held: _start(held.tensor), default=None)
+        count = bisect.bisect_right(sharing, _start(view), key=_first)
+        return sharing[count - 1][1] if count else None
 
     def describe(self, tensor: Tensor) -> str:
         """Such as `fc.weight: float32[4, 2] on cpu`."""
-        held = self.find(tensor) or next((h for h in self.all if h.tensor is tensor), None)
+        held = self.find(tensor) or self._by_identity.get(id(tensor))
         shape = "[nested]" if tensor.is_nested else list(tensor.shape)
         text = f"{dtype_name(tensor.dtype)}{shape} on {tensor.device}"
         return f"{held.name}: {text}" if held else text
+
+
+_first = operator.itemgetter(0)
 
 
 def _start(tensor: Tensor) -> int:

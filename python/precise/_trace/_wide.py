@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..amp._nested import map_tensors
+from .._core.nested import map_tensors
 from ._dispatch import Call
 from ._measures import BLOCK
 from ._tensors import is_inexact, is_plain, roundoff
@@ -18,6 +19,9 @@ TRUSTED_NAMESPACES = {"aten", "prims", "precise"}
 
 # Their results are exact, and are often filled in by code that the dispatcher does not see.
 _ALLOCATIONS = ("empty", "new_empty", "zeros", "new_zeros", "ones", "new_ones")
+
+# Opaque memory that a forward kernel has laid out for its own dtype, and its backward reads.
+_SCRATCH = {"reserve", "reserveSpace", "workspace"}
 
 # These only move or pick values. On exact operands a replay would give the same again.
 _MOVES = {
@@ -51,16 +55,33 @@ def is_exact(call: Call, result: Tensor) -> bool:
     )
 
 
+def has_fused_dropout(call: Call) -> bool:
+    """Whether an attention or RNN kernel draws a mask, and keeps it to itself."""
+    rate = call.arguments.get("dropout_p", call.arguments.get("dropout", 0))
+    return bool(rate > 0 and call.arguments.get("train", True))
+
+
 def is_random(call: Call) -> bool:
     """Whether the call draws random numbers that a replay cannot share."""
-    if "dropout_p" in call.arguments:
-        return bool(call.arguments["dropout_p"] > 0)
+    if "dropout_p" in call.arguments or "dropout" in call.arguments:
+        return has_fused_dropout(call)
     return call.is_random and call.name != "native_dropout"
+
+
+def is_noise(call: Call) -> bool:
+    """Whether the results are random numbers, such as a mask, which are as good as an input."""
+    return is_random(call) and not has_fused_dropout(call) and call.namespace == "aten"
+
+
+def dropout_scale(arguments: dict[str, Any]) -> float:
+    return 1.0 if arguments["train"] is False or arguments["p"] == 1 else 1 / (1 - arguments["p"])
 
 
 def can_replay(call: Call) -> bool:
     # Our in-place ops keep a state whose meaning depends on its dtype.
     if call.namespace == "precise" and call.written:
+        return False
+    if not _SCRATCH.isdisjoint(call.arguments):
         return False
     return call.namespace in TRUSTED_NAMESPACES and all(map(is_plain, call.operands))
 
@@ -104,21 +125,26 @@ def run_wide(
     return call.op(*args, **kwargs)
 
 
-def _attention(a: dict[str, Any], returned: Any) -> Tensor:
+def _attention(a: dict[str, Any], returned: Any, lower_right: bool = False) -> Tensor:
+    query, key, mask = a["query"], a["key"], a.get("attn_mask", a.get("attn_bias"))
+    extra_keys = key.size(-2) - query.size(-2) if lower_right else 0
+    is_causal = a["is_causal"]
+    if is_causal and (extra_keys or mask is not None):
+        hidden = query.new_full((query.size(-2), key.size(-2)), -torch.inf).triu(extra_keys + 1)
+        mask, is_causal = hidden if mask is None else mask + hidden, False
     return torch.nn.functional.scaled_dot_product_attention(
-        a["query"],
-        a["key"],
+        query,
+        key,
         a["value"],
-        attn_mask=a.get("attn_mask", a.get("attn_bias")),
-        is_causal=a["is_causal"],
+        attn_mask=mask,
+        is_causal=is_causal,
         scale=a["scale"],
-        enable_gqa=a["query"].shape[-3] != a["key"].shape[-3],
+        enable_gqa=query.shape[-3] != key.shape[-3],
     )
 
 
 def _dropout(a: dict[str, Any], returned: Any) -> Tensor:
-    scale = 1.0 if a["train"] is False or a["p"] == 1 else 1 / (1 - a["p"])
-    return a["input"] * returned[1] * scale
+    return a["input"] * returned[1] * dropout_scale(a)
 
 
 def _lstm_layer(a: dict[str, Any], returned: Any) -> tuple[Tensor, ...]:
@@ -137,7 +163,8 @@ def _lstm_layer(a: dict[str, Any], returned: Any) -> tuple[Tensor, ...]:
 _STAND_INS: dict[str, Callable[[dict[str, Any], Any], Any]] = {
     "_scaled_dot_product_cudnn_attention": _attention,
     "_scaled_dot_product_efficient_attention": _attention,
-    "_scaled_dot_product_flash_attention": _attention,
+    # This one alone lines the last query up with the last key.
+    "_scaled_dot_product_flash_attention": functools.partial(_attention, lower_right=True),
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mkldnn_rnn_layer": _lstm_layer,
     "native_dropout": _dropout,

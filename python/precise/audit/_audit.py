@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import traceback
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from .._trace import Held, Inventory, is_plain
-from ..amp._nested import map_tensors, tensors_in
-from ..amp._region import device_types
-from ..pinning import _lost_pins
-from . import _autocast, _findings
-from ._backward import Backward, roots_of
-from ._constants import Constants
+from .._core import autocast
+from .._core.nested import leaves_in, tensors_in
+from .._core.progress import progress
+from .._core.switches import tool
+from .._core.trial import Trial
+from .._trace import Inventory, is_narrow
+from . import _autocast, _findings, _optimizer, _output, _runs
 from ._findings import CODES, Finding
-from ._report import Raised, Report
-from ._snapshot import Snapshot
-from ._tracer import Tracer
+from ._fixes import Step
+from ._folding import parent
+from ._ranges import LIMIT, Ranges
+from ._records import Raised
+from ._remedies import Remedies
+from ._report import Report
+from ._runs import Run
+from ._subject import Subject
 
-_PROGRESS_DELAY = 2.0  # Seconds.
 
-
+@tool
 def audit(
     model: nn.Module,
     args: Sequence[Any] | Tensor = (),
@@ -33,75 +36,141 @@ def audit(
     *,
     backward: bool = False,
     cast_to: torch.dtype | None = None,
+    optimizer: Optimizer | None = None,
 ) -> Report:
-    """Run `model(*args, **kwargs)` once, under the caller's autocast state, and explain it.
+    """Run `model(*args, **kwargs)` under the caller's autocast state, and explain it.
 
     For each module the report has the dtypes that went in, were held and came out, the casts that
     happened, and its own error against a float64 replay on the same inputs. `report.findings` lists
-    the problems, each with a fix. An exception from the model is not raised: the report covers the
-    run up to it, and has it as `report.error`.
+    the problems, each with a fix, and `report.output_error` says how far the output is from that of
+    a float32 run. An exception from the model is not raised: the report covers the run up to it,
+    and has it as `report.error`.
 
-    The model, its gradients, the input tensors and the random generators are left as they were.
+    The model may be called several times. It is left as it was, and so are its gradients, the
+    inputs, the optimizer and the random generators.
 
     Args:
         model: The model, in the mode (`train` or `eval`) to examine.
         args: Its positional arguments. A lone tensor stands for `(tensor,)`.
         kwargs: Its keyword arguments.
         backward: Also run backward, from the output's `loss` if it has one and else from all
-            outputs, and report parameters that get no gradient.
-        cast_to: Also report the tensors that `model.to(cast_to)` must not round. Give the model
-            as it is before that cast, and inputs as long as the real ones.
+            outputs, and examine the gradients.
+        cast_to: Also report what would go wrong after `model.to(cast_to)`. Give the model as it
+            is before that cast, and inputs as long as the real ones.
+        optimizer: Also report the share of each parameter's next update that rounding loses. This
+            implies `backward`.
 
     Example:
         >>> with precise.autocast(model):
         ...     report = precise.audit(model, (x,), cast_to=torch.bfloat16)
         >>> print(report)
     """
-    from tqdm import tqdm
-
     args = (args,) if isinstance(args, Tensor) else args
     _check_arguments(model, args, kwargs, cast_to)
-    inventory = Inventory(model)
-    inputs = tensors_in((args, kwargs))
-    copies = {held: _cache_state(held.tensor) for held in inventory.all}
-    findings = _lost_pin_findings(model)
-    findings += [_findings.stale_weight(h.name) for h in copies if copies[h] == "stale"]
+    if optimizer is not None:
+        _optimizer.check(model, optimizer)
+    backward = backward or optimizer is not None
+    inputs = tuple(args), dict(kwargs or {})
+    held = Inventory(model).all
 
-    progress = tqdm(
-        desc="audit",
-        total=len(list(model.modules())),
-        unit=" modules",
-        delay=_PROGRESS_DELAY,
-        leave=False,
-    )
-    with progress, _eager(), _grad_mode(backward), Snapshot(model, inventory, inputs) as snapshot:
-        constants = Constants(model, inventory, cast_to)
-        tracer = Tracer(
-            model, inventory, snapshot, constants, Backward() if backward else None, progress.update
-        )
-        output = tracer.forward(*_copy_inputs((tuple(args), dict(kwargs or {}))))
-        findings += _lost_pin_findings(model)
-        if backward and tracer.failure is None:
-            progress.set_description("audit, backward", refresh=False)
-            findings += _gradient_findings(tracer, output, copies)
-    findings += [*tracer.findings, *constants.findings()]
+    # What depends on the caller's autocast region, before a trial bypasses its cache.
+    copies = {h.name: _autocast.cache_state(h.tensor) for h in held}
+    findings = _runs.lost_pins(model)
+    findings += [_findings.stale_weight(name) for name in copies if copies[name] == "stale"]
+    caches = autocast.depth() > 0 and torch.is_autocast_cache_enabled()
+    gradients = {id(p): p.grad for p in model.parameters() if p.is_leaf and p.grad is not None}
 
+    objects = [leaf for leaf in leaves_in(inputs) if not isinstance(leaf, Tensor)]
+    with progress("audit", unit="modules") as bar, Trial(model, *objects, watch=False) as trial:
+        subject = Subject(model, inputs, backward, optimizer, trial, caches, bar.update, gradients)
+        report = _examine(subject, cast_to)
+
+    findings += report.findings
+    if backward and not report.raised:
+        detached = [name for name in copies if copies[name] == "detached"]
+        findings += [_findings.no_gradient(name, "cached") for name in detached]
+    mismatch = report.raised and any(finding.code == "dtype-mismatch" for finding in findings)
+    if mismatch and _cuda_region_turned_itself_off():
+        used = autocast.device_types([*tensors_in(inputs), *(h.tensor for h in held)])
+        findings.append(_findings.autocast_turned_off(used))
+    report.findings = _in_order(findings)
+    return report
+
+
+def _examine(subject: Subject, cast_to: torch.dtype | None) -> Report:
+    given = _runs.as_given(subject, is_first=True, lanes_for=cast_to)
+    runs, findings, errors = [given], given.findings, given.tracer.errors
+    reruns = [functools.partial(_runs.as_given, subject)]
+    can_alter = subject.can_be_altered
+    if cast_to and is_narrow(cast_to) and can_alter and not given.failure:
+        runs.append(_runs.after_cast(subject, cast_to))
+        reruns.append(functools.partial(_runs.after_cast, subject, cast_to))
+        # To the cast run the rounded weights are exact. The first run knows what they have lost.
+        errors = {site: dict(own) for site, own in runs[-1].tracer.errors.items()}
+        for site, harms in given.tracer.errors.items():
+            errors.setdefault(site, {}).update((k, v) for k, v in harms.items() if k != site[0])
+
+    last = runs[-1]
+    if not any(run.tracer.has_narrowed for run in runs):
+        is_measured = last.outputs and (cast_to is None or last is not given)
+        reference = _output.Reference(Ranges(set()), 0.0 if is_measured else None)
+    elif can_alter:
+        reference = _output.reference(subject, last)
+    else:
+        reference = _output.Reference(Ranges(set()))
+    if cast_to and last is not given:
+        findings = findings + _new_after_cast(given, last, reference.ranges, cast_to)
+
+    # The first run is repeated only for findings that are its own, and no forecast of the cast.
+    if last is not given and all(f.code == "rounded-constant" for f in given.findings):
+        runs, reruns = runs[1:], reruns[1:]
+
+    def rerun(steps: Sequence[Step]) -> list[Run]:
+        return [run(steps) for run in reruns]
+
+    remedies = Remedies(subject.model, runs, reference.ranges)
     raised = None
-    if failure := tracer.failure:
-        traceback.clear_frames(failure.error.__traceback__)  # They hold activations.
-        raised = Raised(
-            failure.error, failure.where or "", failure.op, failure.operands, failure.in_backward
-        )
-        if finding := failure.finding():
-            findings.append(finding)
-            if finding.code == "dtype-mismatch" and _cuda_region_turned_itself_off():
-                used = device_types([*inputs, *(held.tensor for held in inventory.all)])
-                findings.append(_findings.autocast_turned_off(used))
+    if failure := given.failure:
+        where = failure.where or ""
+        raised = Raised(failure.error, where, failure.op, failure.operands, failure.in_backward)
+    return Report(
+        remedies.find(_in_order(findings), rerun if can_alter else None),
+        list(given.tracer.rows.values()),
+        autocast.enabled(),
+        raised,
+        reference.error,
+        _output.sources(subject, errors, reference),
+        last.lost_updates,
+    )
 
+
+def _new_after_cast(given: Run, cast: Run, ranges: Ranges, dtype: torch.dtype) -> list[Finding]:
+    """The findings of the cast run that the first run has not explained."""
+    constants = [f.where for f in given.findings if f.code == "rounded-constant"]
+    explained = given.tracer.constants.harmed | set(map(parent, constants))
+    overflows = []
+    # Large values that do no harm, such as the exponential in a sigmoid, are no finding.
+    if cast.failure or any(f.code in ("non-finite", "drift") for f in cast.findings):
+        overflows = [
+            _findings.overflow(name, seen.op, seen.own)
+            for name, seen in ranges.of.items()
+            if seen.own > LIMIT and name not in explained
+        ]
+    explained |= {finding.where for finding in overflows}
+    effects = ("cast", "drift", "non-finite")
+    return overflows + [
+        _findings.after_cast(finding, dtype)
+        for finding in cast.findings
+        if not (finding.code in effects and finding.where in explained)
+    ]
+
+
+def _in_order(findings: list[Finding]) -> list[Finding]:
+    """Causes before effects, and the first of each kind in each place."""
     unique: dict[tuple[str, str], Finding] = {}
     for finding in sorted(findings, key=lambda finding: CODES.index(finding.code)):
         unique.setdefault((finding.code, finding.where), finding)
-    return Report(list(unique.values()), list(tracer.rows.values()), _autocast.enabled(), raised)
+    return list(unique.values())
 
 
 def _check_arguments(model: Any, args: Any, kwargs: Any, cast_to: Any) -> None:
@@ -124,72 +193,6 @@ def _check_arguments(model: Any, args: Any, kwargs: Any, cast_to: Any) -> None:
             )
 
 
-def _copy_inputs(inputs: Any) -> Any:
-    """Copies that the model may write to, and whose gradients reach nothing of the caller's."""
-    copies: dict[int, Tensor] = {}
-
-    def copy(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:  # Attention asks whether `query is key`.
-            needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-            if tensor.is_leaf:
-                copies[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-            else:
-                copies[id(tensor)] = tensor.detach().requires_grad_(needs_grad).clone()
-        return copies[id(tensor)]
-
-    return map_tensors(copy, inputs)
-
-
-@contextlib.contextmanager
-def _grad_mode(backward: bool) -> Iterator[None]:
-    leaves_inference = backward and torch.is_inference_mode_enabled()
-    with (
-        torch.inference_mode(False) if leaves_inference else contextlib.nullcontext(),
-        torch.set_grad_enabled(backward),
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def _eager() -> Iterator[None]:
-    """Run compiled modules uncompiled. There are none unless the compiler has been imported."""
-    compiles = "torch._dynamo" in sys.modules
-    with torch.compiler.set_stance("force_eager") if compiles else contextlib.nullcontext():
-        yield
-
-
-def _lost_pin_findings(model: nn.Module) -> list[Finding]:
-    return [_findings.pin_lost(name, *dtypes) for name, dtypes in _lost_pins(model).items()]
-
-
-def _cache_state(weight: Tensor) -> str | None:
-    """What is wrong with autocast's cached copy of `weight`: it is "stale", or "detached"."""
-    copy = _autocast.cached_copy(weight) if is_plain(weight) else None
-    if copy is None:
-        return None
-    fresh = weight.detach().to(copy.dtype)
-    if not torch.equal(copy.detach().view(torch.int16), fresh.view(torch.int16)):  # NaN too.
-        return "stale"
-    return None if copy.requires_grad else "detached"
-
-
-def _gradient_findings(
-    tracer: Tracer, output: Any, copies: dict[Held, str | None]
-) -> list[Finding]:
-    trainable = [h for h in copies if isinstance(h.tensor, nn.Parameter) and h.tensor.requires_grad]
-    gradients = tracer.backward(roots_of(output), [held.tensor for held in trainable])
-    if gradients is None:
-        return []
-    findings = []
-    for held, gradient in zip(trainable, gradients, strict=True):
-        if gradient is None:
-            cause = "cut off" if held in tracer.used else "unused"
-            findings.append(_findings.no_gradient(held.name, cause))
-        elif copies[held] == "detached":
-            findings.append(_findings.no_gradient(held.name, "cached"))
-    return findings
-
-
 def _cuda_region_turned_itself_off() -> bool:
     """Or so it seems: torch leaves nothing to tell it from a region with `enabled=False`."""
-    return _autocast.in_region() and not _autocast.enabled() and not torch.cuda.is_available()
+    return autocast.depth() > 0 and not autocast.enabled() and not torch.cuda.is_available()

@@ -5,16 +5,21 @@ from __future__ import annotations
 import dataclasses
 import re
 
+import torch
 from torch import Tensor
 
-from .._trace import Inventory
+from .._core.nested import tensors_in
+from .._trace import Call, Inventory, numeric
 from . import _findings
 from ._findings import Finding
+from ._provenance import Constant, unfit_constant
 
 _ABOUT_DTYPES = re.compile(
     r"dtype|scalar ?type|(?<!device )\btypes?\b|can't be cast", re.IGNORECASE
 )
 _ABOUT_DEVICES = re.compile(r"device|\b(cpu|cuda|meta|mps|xpu)\b", re.IGNORECASE)
+# Arguments whose dtype is meant to differ from the others'.
+_SELECTORS = ("mask", "condition", "index", "indices")
 
 
 @dataclasses.dataclass
@@ -29,6 +34,21 @@ class Failure:
     mixes_devices: bool = False
     under_autocast: bool = False
     in_backward: bool = False
+    constant: Constant | None = None
+
+    def note_call(self, call: Call, inventory: Inventory) -> None:
+        if not self.ops:
+            self.note_op(str(call), call.operands, inventory)
+            selectors = tensors_in([call.arguments.get(name) for name in _SELECTORS])
+            meant = {id(t) for t in selectors if t.dtype in (torch.bool, torch.int32, torch.int64)}
+            self.mixes_dtypes = len({t.dtype for t in call.operands if id(t) not in meant}) > 1
+            dtype = call.arguments.get("dtype") or next(
+                (t.dtype for t in numeric(call.operands)), None
+            )
+            if dtype and dtype.is_floating_point and "overflow" in str(self.error):
+                self.constant = unfit_constant(call, dtype)
+        else:
+            self.ops.append(str(call))
 
     def note_op(self, name: str, operands: list[Tensor], inventory: Inventory) -> None:
         if not self.ops:
@@ -48,6 +68,8 @@ class Failure:
     def finding(self) -> Finding | None:
         """A mismatch needs both operands that differ and a message that is about it."""
         where, op, text = self.where or "", self.op or "", str(self.error)
+        if self.constant:
+            return _findings.unfit_constant(where, self.constant)
         about_dtypes = _ABOUT_DTYPES.search(text)
         if self.mixes_devices and (
             _ABOUT_DEVICES.search(text) or (about_dtypes and not self.mixes_dtypes)

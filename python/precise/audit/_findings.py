@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Iterable, Sequence
 
 import torch
+from torch import nn
 
-from .._trace import dtype_name, roundoff
-from ._provenance import Breakage, Promotion
+from .._core.switches import tool
+from .._core.trial import Transaction
+from .._trace import Measurement, Rounding, dtype_name, roundoff
+from ._fixes import Code
+from ._provenance import Breakage, Constant, Promotion
 
 # Causes come before their effects, and wrong results before slow ones.
 CODES = (
@@ -16,10 +21,15 @@ CODES = (
     "device-mismatch",
     "dtype-mismatch",
     "pin-lost",
+    "unfit-constant",
     "non-finite",
     "stale-weight",
     "rounded-constant",
+    "overflow",
+    "cast",
     "drift",
+    "gradient-underflow",
+    "lost-update",
     "no-gradient",
     "promotion",
 )
@@ -33,13 +43,40 @@ class Finding:
         code: Its kind, such as `"drift"`.
         where: The qualified name of the module or tensor; `""` is the model itself.
         message: What was seen.
-        fix: What to do. For `"rounded-constant"` it is code to paste.
+        fix: What to do. If it starts with `precise.`, it is code that `apply` runs for you.
     """
 
     code: str
     where: str
     message: str
     fix: str
+
+    @tool
+    def apply(self, model: nn.Module) -> nn.Module:
+        """Carry out the fix on `model`, and return `model`. If that fails, nothing changes.
+
+        `model` is the one that was audited, or one like it, before or after its cast.
+
+        Raises:
+            ValueError: If the fix is advice, such as a change to the training loop or to a
+                module's code, or if `model` lacks what the fix names.
+        """
+        if not isinstance(model, nn.Module):
+            raise TypeError(
+                f"Finding.apply: model must be an nn.Module, got {type(model).__name__}"
+            )
+        if not isinstance(self.fix, Code):
+            raise ValueError(
+                f"Finding.apply: this {self.code} finding must be mended by hand. {self.fix}"
+            )
+        with Transaction(model):
+            for step in self.fix.steps:
+                step.apply(model)
+        lost = model.state_dict().get(self.fix.reload or "")
+        if lost is not None and not lost.is_meta and not lost.isfinite().all():
+            message = f"{self.fix.reload} is still not finite. Load its values again."
+            warnings.warn(message, stacklevel=3)
+        return model
 
 
 _USE_AUTOCAST = "Run the model inside `with precise.autocast(model):`"
@@ -105,23 +142,54 @@ def promotion(where: str, seen: Promotion) -> Finding:
         where,
         f"{seen.op} mixes a {narrow} activation with {wide} {_both(seen.culprits)}, and the result "
         f"leaves the module as {wide}.",
-        "Cast the result back with `.to(x.dtype)`, or decorate forward with "
-        "`@precise.high_precision`. For SReLU, use `precise.nn.SReLU`.",
+        "Cast the result back with `.to(x.dtype)`. For SReLU, use `precise.nn.SReLU`.",
     )
 
 
 def non_finite(where: str, seen: Breakage | None) -> Finding:
-    fix = "Look for a division by zero, an overflow, or a log or root of a negative number."
+    fix = "Look for a division by zero, or for a log or root of a negative number."
     if seen is None:
         return Finding("non-finite", where, "It is the first module to give inf or NaN.", fix)
     if seen.culprit:
-        fix = "Load it again. If a cast made it overflow, `precise.pin` it before the cast."
-        return Finding("non-finite", where, f"{seen.culprit} holds inf or NaN.", fix)
-    if seen.dtype == torch.float16:
-        fix = f"float16 ends at 65504: use bfloat16, or `@precise.high_precision` here. {fix}"
-    message = f"{seen.op} first gives inf or NaN, in {dtype_name(seen.dtype)}"
+        return non_finite_tensor(where, seen.culprit, overflowed=False)
+    dtype = dtype_name(seen.dtype)
     operands = f", from {_list(seen.operands)}" if seen.operands else ""
-    return Finding("non-finite", where, f"{message}{operands}.", fix)
+    message = f"{seen.op} first gives inf or NaN, in {dtype}{operands}."
+    if seen.constant:
+        cause = unfit_constant(where, seen.constant)
+        message, fix = f"{cause.message} Then {message}", cause.fix
+    elif seen.peak > (limit := torch.finfo(seen.dtype).max):
+        message += (
+            f" It overflows: values reach {seen.peak:,.6g}, and {dtype} ends at {limit:,.6g}."
+        )
+        fix = "Use a dtype with more range, or scale the values down."
+    return Finding("non-finite", where, message, fix)
+
+
+def non_finite_tensor(where: str, name: str, overflowed: bool) -> Finding:
+    cause = " A cast to float16 makes inf of any value above 65,504." if overflowed else ""
+    return Finding("non-finite", where, f"{name} holds inf or NaN.{cause}", "Load it again.")
+
+
+def unfit_constant(where: str, seen: Constant) -> Finding:
+    dtype, limits = dtype_name(seen.dtype), torch.finfo(seen.dtype)
+    if seen.is_too_large:
+        fault = f"does not fit in {dtype}, which ends at {limits.max:,.6g}"
+        fix = f"Write `torch.finfo(x.dtype).{'min' if seen.value < 0 else 'max'}` in its place."
+    else:
+        fault = f"underflows to zero in {dtype}, so as an eps it guards nothing"
+        fix = f"Use an eps of at least {limits.smallest_normal:.1g}."
+    message = f"The constant {seen.value:g} in {seen.op} {fault}."
+    return Finding("unfit-constant", where, message, fix)
+
+
+def overflow(where: str, op: str, peak: float) -> Finding:
+    return Finding(
+        "overflow",
+        where,
+        f"{op} gives values up to {peak:,.6g}, and float16 ends at 65,504.",
+        "Use bfloat16, or scale the values down.",
+    )
 
 
 def non_finite_gradient(where: str, node: str) -> Finding:
@@ -134,32 +202,77 @@ def non_finite_gradient(where: str, node: str) -> Finding:
     )
 
 
-def drift(where: str, error: float, coarsest: torch.dtype) -> Finding:
+def drift(where: str, seen: Measurement, op: str | None = None) -> Finding:
+    """With `op`, the error is the share of its integer or boolean results that are wrong."""
+    dtype = dtype_name(seen.coarsest)
+    if op:
+        message = f"Rounding to {dtype} changes {_percent(seen.error)} of the results of {op}."
+    else:
+        message = f"Its own error is {_in_roundings(seen.error, seen.coarsest)}."
+    if seen.rounding:
+        message += f" It narrows to {dtype_name(seen.rounding.dtype)} at {seen.rounding.line}."
+    fix = f"Compute it in a wider dtype than {dtype}, and take out the casts that prevent that."
+    return Finding("drift", where, message, fix)
+
+
+def gradient_drift(where: str, seen: Measurement) -> Finding:
+    message = f"In backward, its own error is {_in_roundings(seen.error, seen.coarsest)}."
+    return dataclasses.replace(drift(where, seen), message=message)
+
+
+def gradient_underflow(where: str, error: float) -> Finding:
     return Finding(
-        "drift",
+        "gradient-underflow",
         where,
-        f"Its own error is {error:.2g}, which is {error / roundoff(coarsest):,.0f} times the "
-        f"rounding of {dtype_name(coarsest)}.",
-        "Decorate its forward with `@precise.high_precision`, take out its casts to "
-        f"{dtype_name(coarsest)}, and `precise.pin` the tensors that it computes with.",
+        f"In backward, its gradients underflow in float16, and are {_percent(min(error, 1))} off.",
+        "Scale the loss, as `torch.amp.GradScaler` does, or use bfloat16.",
+    )
+
+
+def harmful_cast(rounding: Rounding, harm: float, module: str, op: str | None) -> Finding:
+    return Finding(
+        "cast",
+        rounding.module,
+        f"The cast to {dtype_name(rounding.dtype)} at {rounding.line} "
+        f"{_effect(harm, module, op, rounding.dtype)}.",
+        "Take out that cast, and narrow the result of the module that uses the values.",
     )
 
 
 def rounded_constant(
-    name: str, cast_to: torch.dtype, harm: float, module: str | None, fix: str
+    name: str,
+    cast_to: torch.dtype,
+    harm: float,
+    module: str | None,
+    op: str | None,
+    overflows: bool,
 ) -> Finding:
     dtype = dtype_name(cast_to)
-    if module is None:
+    if overflows or module is None:
         message = f"It has values that overflow {dtype}."
-    elif harm == float("inf"):
-        message = f"Rounded to {dtype}, it ruins what {module or 'the model'} computes."
     else:
-        message = (
-            f"Rounded to {dtype}, it puts a relative error of {harm:.2g} into what "
-            f"{module or 'the model'} computes: {harm / roundoff(cast_to):,.0f} times the rounding "
-            "itself."
-        )
+        message = f"Rounded to {dtype}, it {_effect(harm, module, op, cast_to)}."
+    fix = "Keep it wide with `precise.pin`, and cast the results that it goes into."
     return Finding("rounded-constant", name, message, fix)
+
+
+def lost_update(name: str, dtype: torch.dtype, share: float) -> Finding:
+    return Finding(
+        "lost-update",
+        name,
+        f"In {dtype_name(dtype)}, {_percent(share)} of the update that forward makes is lost.",
+        "Keep it in float32.",
+    )
+
+
+def lost_step(name: str, dtype: torch.dtype, share: float, fix: str) -> Finding:
+    message = f"In {dtype_name(dtype)}, {_percent(share)} of the optimizer's next update is lost."
+    return Finding("lost-update", name, message, fix)
+
+
+def after_cast(finding: Finding, dtype: torch.dtype) -> Finding:
+    message = f"After the cast to {dtype_name(dtype)}: {finding.message}"
+    return dataclasses.replace(finding, message=message)
 
 
 def pin_lost(name: str, pinned: torch.dtype, found: torch.dtype | None) -> Finding:
@@ -202,6 +315,24 @@ def stale_weight(name: str) -> Finding:
         "Leave the autocast region before `optimizer.step()` or any other update, call "
         "`torch.clear_autocast_cache()` after it, or open the region with `cache_enabled=False`.",
     )
+
+
+def _effect(harm: float, module: str, op: str | None, dtype: torch.dtype) -> str:
+    module = module or "the model"
+    if op:
+        return f"changes {_percent(harm)} of the results of {op} in {module}"
+    if harm == float("inf"):
+        return f"ruins what {module} computes"
+    return f"gives what {module} computes a relative error of {_in_roundings(harm, dtype)}"
+
+
+def _in_roundings(error: float, dtype: torch.dtype) -> str:
+    units = error / roundoff(dtype)
+    return f"{error:.2g}, which is {units:,.0f} times the rounding of {dtype_name(dtype)}"
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def _both(names: Iterable[str]) -> str:

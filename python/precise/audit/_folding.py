@@ -35,3 +35,12 @@ def _ranges(numbers: Iterable[int]) -> str:
     runs = itertools.groupby(enumerate(sorted(set(numbers))), lambda pair: pair[1] - pair[0])
     spans = [[number for _, number in run] for _, run in runs]
     return "{" + ",".join(f"{s[0]}-{s[-1]}" if len(s) > 1 else str(s[0]) for s in spans) + "}"
+
+
+def parent(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def lineage(name: str) -> list[str]:
+    """`a.b` gives `a.b`, `a` and the model's own name."""
+    return [name, *lineage(parent(name))] if name else [name]

@@ -1,5 +1,7 @@
 """How much error is too much, in unit roundoffs: 2^-8 for bfloat16, 2^-11 for float16."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -10,6 +12,8 @@ from .._trace import roundoff
 _DRIFT_UNITS = 16
 # Rounding a held tensor is a single rounding.
 _HARM_UNITS = 8
+# Rounding to nearest loses this share of an update that is about as large as the dtype's spacing.
+LOST_SHARE = 0.25
 
 
 def drift(tensor: Tensor, coarsest: torch.dtype) -> float:
@@ -29,3 +33,30 @@ def _allowing_for_chance(units: int, dtype: torch.dtype, count: int) -> float:
     # times smaller than usual with a chance of about k^-count; keep that under 1 in 1,000.
     by_chance = min(1000 ** (1 / count) * roundoff(dtype), 0.5)
     return max(units * roundoff(dtype), by_chance)
+
+
+def backward_drift(tensor: Tensor, coarsest: torch.dtype) -> float:
+    """Twice `drift`: the terms of a derivative cancel more often than those of a value."""
+    return 2 * drift(tensor, coarsest)
+
+
+def wrong_choices(count: int, coarsest: torch.dtype) -> float:
+    """The largest ordinary share of `count` integers or booleans that rounding changes."""
+    if coarsest.itemsize > 2:  # Tables of buckets, made in float32, lie exactly on the boundaries.
+        return 1.0
+    return _share(_DRIFT_UNITS, coarsest, count)
+
+
+def changed_choices(count: int, cast_to: torch.dtype) -> float:
+    """The same when one held tensor is rounded. It is low, as a changed choice is wholly wrong."""
+    return _share(_HARM_UNITS // 2, cast_to, count)
+
+
+def is_slow_average(momentum: float) -> bool:
+    """An average stalls at a distance of 1 / momentum roundings from its target."""
+    return momentum < 1 / _DRIFT_UNITS
+
+
+def _share(units: int, dtype: torch.dtype, count: int) -> float:
+    expected = units * roundoff(dtype) * count
+    return (expected + 2 * math.sqrt(expected) + 1) / count  # Near ties come by chance.

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from .._trace import Call, Health, Inventory, health, numeric
+from .._trace import Call, Health, Held, Inventory, health, is_narrow, numeric, peak
+
+# In these a tensor's old values live on in the result, and so does what rounding takes from them.
+_ACCUMULATING = {"add", "addcdiv", "addcmul", "clone", "copy", "lerp", "mul", "sub", "to_copy"}
+# Arguments that are not values: in the wide arithmetic of a kernel, or no part of it.
+_SETTINGS = {"eps", "scale", "momentum", "alpha", "beta", "weight", "dim", "index"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,11 +27,26 @@ class Promotion:
 
 
 @dataclasses.dataclass(frozen=True)
+class Constant:
+    """A number in a module's code that `dtype` cannot hold."""
+
+    op: str
+    value: float
+    dtype: torch.dtype
+
+    @property
+    def is_too_large(self) -> bool:
+        return abs(self.value) > 1
+
+
+@dataclasses.dataclass(frozen=True)
 class Breakage:
     op: str
     operands: tuple[str, ...]
     dtype: torch.dtype
     culprit: str | None  # A held tensor that was non-finite already.
+    constant: Constant | None
+    peak: float  # Of the replay's finite values.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,20 +54,43 @@ class History:
     made_of: tuple[str, ...] = ()  # Held tensors, if it depends on no floating activation.
     promotion: Promotion | None = None
     breakage: Breakage | None = None
+    constant: Constant | None = None
+    carries: frozenset[Held] = frozenset()  # The 16-bit held tensors that it is an update of.
+
+
+def accumulates(call: Call) -> bool:
+    return call.name.removeprefix("_foreach").strip("_") in _ACCUMULATING
+
+
+def unfit_constant(call: Call, dtype: torch.dtype) -> Constant | None:
+    """A number among the arguments of `call` that is infinite or zero in `dtype`."""
+    limits = torch.finfo(dtype)
+    for name, value in call.arguments.items():
+        if isinstance(value, (int, float)) and name not in _SETTINGS:
+            vanishes = 0 < abs(value) <= limits.smallest_normal * limits.eps / 2
+            if vanishes or limits.max < abs(value) < math.inf:
+                return Constant(str(call), value, dtype)
+    return None
 
 
 class Provenance:
-    """Histories follow values from op to op. They matter only if the value leaves the module."""
+    """Histories follow values from op to op. They matter only if the value leaves the module.
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._inventory = inventory
+    Args:
+        inventory: The model's tensors.
+        exact: Gives the replay's values for a result.
+    """
+
+    def __init__(self, inventory: Inventory, exact: Callable[[Tensor], Tensor]) -> None:
+        self._inventory, self._exact = inventory, exact
         self._histories: WeakKeyDictionary[UntypedStorage, History] = WeakKeyDictionary()
 
     def history(self, tensor: Tensor) -> History:
         if known := self._histories.get(tensor.untyped_storage()):
             return known
-        held = self._inventory.find(tensor)
-        return History(made_of=(held.name,) if held else ())
+        if (held := self._inventory.find(tensor)) is None:
+            return History()
+        return History((held.name,), carries=frozenset([held] if is_narrow(tensor.dtype) else []))
 
     def excuse(self, call: Call) -> Health:
         """How unhealthy the results may be without it being this call's doing."""
@@ -76,20 +120,33 @@ class Provenance:
             promotion = next((h.promotion for h in histories if h.promotion), None)
             promotion = promotion or _promotion(call, operands, histories, results[0])
 
+        constant = next((h.constant for h in histories if h.constant), None)
+        if is_narrow(results[0].dtype) and (operands or call.name.startswith(("full", "scalar"))):
+            constant = constant or unfit_constant(call, results[0].dtype)
+
         breakage = None
         if found := health(results):
-            if found > (self.excuse(call) if excuse is None else excuse):
-                breakage = self._breakage(call, results[0])
             # The first overflow explains the NaN that follows from it.
-            breakage = next((h.breakage for h in histories if h.breakage), breakage)
+            breakage = next((h.breakage for h in histories if h.breakage), None)
+            if not breakage and found > (self.excuse(call) if excuse is None else excuse):
+                breakage = self._breakage(call, results[0], constant)
 
+        kept = (histories[1:] if call.name == "copy_" else histories) if accumulates(call) else []
         for result in results:
-            self._histories[result.untyped_storage()] = History(made_of, promotion, breakage)
+            # An op on lists updates each of its tensors by itself.
+            own = [self.history(result)] if kept and len(results) > 1 else kept
+            carries = frozenset().union(*(history.carries for history in own))
+            history = History(made_of, promotion, breakage, constant, carries)
+            self._histories[result.untyped_storage()] = history
 
-    def _breakage(self, call: Call, result: Tensor) -> Breakage:
+    def _breakage(self, call: Call, result: Tensor, constant: Constant | None) -> Breakage:
         held = [h for t in call.operands if (h := self._inventory.find(t)) and health([t])]
         operands = tuple(map(self._inventory.describe, call.operands))
-        return Breakage(str(call), operands, result.dtype, held[0].name if held else None)
+        exact = self._exact(result)
+        if health([exact]) >= health([result]):  # The constant is not to blame.
+            constant = None
+        culprit = held[0].name if held else None
+        return Breakage(str(call), operands, result.dtype, culprit, constant, peak(exact))
 
 
 def _promotion(

@@ -2,83 +2,36 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import json
 import math
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from .._trace import dtype_name
 from . import _render
-from ._findings import Finding
+from ._records import Cast, Raised, Record, Row
+
+# Reports that release 0.1 pickled look for Cast, Raised and Row here.
+__all__ = ["Cast", "Raised", "Report", "Row"]
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-class Cast(NamedTuple):
-    source: torch.dtype
-    target: torch.dtype
-    automatic: bool  # Made inside an op under autocast, not asked for by the module.
-
-
-@dataclasses.dataclass
-class Row:
-    """One module, over all its calls.
-
-    Attributes:
-        name: Its qualified name; `""` is the model itself.
-        type: The name of its class.
-        calls: How often it was called.
-        inputs: The dtypes of its tensor arguments.
-        held: The dtypes of its own parameters, buffers and tensor attributes.
-        outputs: The dtypes of the tensors that it returned.
-        casts: How often its own code made each `(source, target, automatic)` cast.
-        error: The largest `|y - y64| / |y64|`, in the 2-norm, among the tensors that it returned
-            or passed to a child, where `y64` is the float64 replay of its own ops. None if there
-            was nothing to measure.
-        skipped: Ops that could not be replayed. `error` leaves them out.
-    """
-
-    name: str
-    type: str
-    calls: int = 0
-    inputs: tuple[torch.dtype, ...] = ()
-    held: tuple[torch.dtype, ...] = ()
-    outputs: tuple[torch.dtype, ...] = ()
-    casts: collections.Counter[Cast] = dataclasses.field(default_factory=collections.Counter)
-    error: float | None = None
-    skipped: tuple[str, ...] = ()
-
-
-@dataclasses.dataclass
-class Raised:
-    """An exception from the model, and the module, op and operands that it came from."""
-
-    error: Exception
-    where: str
-    op: str | None
-    operands: list[str]
-    in_backward: bool
-
-
-@dataclasses.dataclass(repr=False)
-class Report:
+class Report(Record):
     """The result of `precise.audit`. Print it, or let a notebook show it.
 
     Attributes:
-        findings: The problems, causes before effects. Each has `code`, `where`, `message`, `fix`.
+        findings: The problems, causes before effects. Each has `code`, `where`, `message`, `fix`
+            and `apply(model)`.
         modules: A row for each module that ran, in order of first call.
         autocast: The dtype of each device type that autocast was on for.
         raised: Where the model failed, or None.
+        output_error: The relative error of the output against a run in float32 arithmetic; with
+            `cast_to`, that of the cast model. None if either run failed.
+        sources: The largest sources of `output_error`, each a `(where, error)`, the largest first.
+        lost_updates: With an optimizer, the share of each parameter's next update that is lost.
     """
-
-    findings: list[Finding]
-    modules: list[Row]
-    autocast: dict[str, torch.dtype]
-    raised: Raised | None
 
     @property
     def error(self) -> Exception | None:
@@ -99,6 +52,9 @@ class Report:
             "modules": [_row_to_json(row) for row in self.modules],
             "autocast": self.autocast,
             "raised": raised,
+            "output_error": _number(self.output_error),
+            "sources": [{"where": s.where, "error": _number(s.error)} for s in self.sources],
+            "lost_updates": self.lost_updates,
         }
         return json.dumps(document, indent=2, default=dtype_name, allow_nan=False)
 
@@ -117,5 +73,9 @@ def _row_to_json(row: Row) -> dict[str, Any]:
     return {
         **vars(row),
         "casts": [{**cast._asdict(), "count": count} for cast, count in row.casts.items()],
-        "error": "inf" if row.error == math.inf else row.error,
+        "error": _number(row.error),
     }
+
+
+def _number(error: float | None) -> float | str | None:
+    return "inf" if error == math.inf else error

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
+from .._core import autocast
+from .._core.nested import tensors_in
+from .._core.tensors import is_plain
 from .._trace import (
     Call,
     FunctionInterceptor,
@@ -17,25 +22,33 @@ from .._trace import (
     Held,
     Interceptor,
     Inventory,
+    Measurement,
     Replay,
+    Rounding,
+    choice_of,
     health,
     is_inexact,
+    is_narrow,
     numeric,
     own_tensors,
+    source_line,
     watch_modules,
 )
-from ..amp._nested import tensors_in
-from ..amp._region import device_types
 from . import _autocast, _findings, _limits
 from ._backward import Backward
 from ._constants import Constants
 from ._failures import Failure
 from ._findings import Finding
+from ._folding import parent
 from ._provenance import Provenance
-from ._report import Cast, Row
-from ._snapshot import Snapshot
+from ._records import Cast, Row
+from ._sites import Site, Sites
+from ._subject import Subject
+from ._updates import Updates
 
 _EXPLICIT_CASTS = {"to", "type", "type_as", "float", "double", "half", "bfloat16", "cast"}
+# An infinite operand of these is a bound that nothing reaches.
+_BOUNDS = ("clamp", "max", "min", "lt", "le", "gt", "ge", "where", "bucketize", "searchsorted")
 
 
 @dataclasses.dataclass
@@ -47,35 +60,60 @@ class _Frame:
     tensors: list[Tensor]  # Its arguments and its own tensors.
     replay: Replay
     provenance: Provenance
+    updates: Updates
+    # Indices that came with values, as from `max`. They count only once something uses them.
+    unused: WeakKeyDictionary[UntypedStorage, tuple[Measurement, int, str]]
 
 
 class Tracer:
-    """Runs a model once, and gathers `rows`, `findings` and, if it raises, `failure`."""
+    """Runs a model once.
+
+    Attributes:
+        rows: One for each module that ran.
+        findings: All but those of `constants` and `failure`.
+        failure: What the model raised, or None.
+        used: The held tensors that reached an op.
+        errors: For each tensor that was handed on, the relative error that its module and each
+            rounded held tensor gave it, by their names.
+        float16_ops: The ops that had float16 results.
+        has_narrowed: Whether any op had a 16-bit operand or result.
+        infinite: For a module, a tensor of its own that a cast has made infinite.
+        hopeless: The findings that no change of dtypes can cure.
+        drifts_in_float32: The modules that drift although they use nothing narrower.
+    """
 
     def __init__(
         self,
-        model: nn.Module,
+        subject: Subject,
         inventory: Inventory,
-        snapshot: Snapshot,
         constants: Constants,
-        backward: Backward | None,
-        on_new_module: Callable[[], object],
+        on_draw: Callable[[Call, Any], None],
     ) -> None:
         self.rows: dict[nn.Module, Row] = {}
         self.findings: list[Finding] = []
         self.failure: Failure | None = None
         self.used: set[Held] = set()
-        self._model, self._inventory, self._snapshot = model, inventory, snapshot
-        self._constants, self._backward, self._on_new_module = constants, backward, on_new_module
-        self._names = {module: name for name, module in model.named_modules()}
+        self.errors: dict[Site, dict[str, float]] = {}
+        self.float16_ops: set[Site] = set()
+        self.has_narrowed = False
+        self.infinite: dict[str, str] = {}
+        self.hopeless: set[Finding] = set()
+        self.drifts_in_float32: set[str] = set()
+        self.constants = constants
+        self._subject, self._model, self._inventory = subject, subject.model, inventory
+        self._on_draw = on_draw
+        self._backward = Backward() if subject.backward else None
+        self._names = {module: name for name, module in self._model.named_modules()}
         self._frames: list[_Frame] = []
-        self._callers_autocast = _autocast.enabled()
+        self._sites = Sites()
+        self._callers_autocast = autocast.enabled()
+        self._models_devices = autocast.device_types(held.tensor for held in inventory.all)
         self._casts_are_automatic = False
         self._inputs_are_broken = False
         self._non_finite_seen = False
-        self._drift: dict[str, tuple[float, torch.dtype]] = {}
+        self._wrong_device_seen = False
+        self._drift: dict[str, tuple[float, Finding]] = {}
         # The run bypasses autocast's cache. These say what a run with it would find there.
-        self._caches = _autocast.in_region() and torch.is_autocast_cache_enabled()
         self._cached: set[Held] = set()
         self._outdated: set[Held] = set()
 
@@ -83,10 +121,7 @@ class Tracer:
         """The model's output, or None with `failure` set."""
         self._inputs_are_broken = health(tensors_in((args, kwargs))) == Health.BROKEN
         output = None
-        with (
-            _autocast.cache_bypassed(),
-            watch_modules(self._model, self._enter, self._leave, self._fail),
-        ):
+        with watch_modules(self._model, self._enter, self._leave, self._fail):
             scripted = isinstance(self._model, torch.jit.ScriptModule)
             if scripted:
                 self._enter(self._model, args, kwargs)
@@ -100,23 +135,23 @@ class Tracer:
                 if scripted:
                     self._leave(self._model, output)
         self._frames.clear()
-        worst_first = sorted(self._drift.items(), key=lambda item: -item[1][0])
-        self.findings += [_findings.drift(where, *seen) for where, seen in worst_first]
+        self.findings += [f for _, f in sorted(self._drift.values(), key=lambda item: -item[0])]
         return output
 
     def backward(self, roots: list[Tensor], leaves: list[Tensor]) -> list[Tensor | None] | None:
         """The gradients of `leaves`, or None with `failure` set."""
         assert self._backward is not None
+        backward, self._backward = self._backward, None  # Its nodes hold the graph.
         try:
-            with _autocast.cache_bypassed(), Interceptor(self._on_op):
-                gradients = self._backward.run(roots, leaves)
+            with Interceptor(functools.partial(self._on_backward_op, backward)):
+                gradients = backward.run(roots, leaves)
         except Exception as error:
             failure = self._failure_of(error)
-            failure.where, failure.in_backward = self._backward.running, True
+            failure.where, failure.in_backward = backward.running, True
             return None
         self.failure = None
-        if self._backward.non_finite and not (self._non_finite_seen or self._inputs_are_broken):
-            self.findings.append(self._backward.non_finite)
+        if not (self._non_finite_seen or self._inputs_are_broken):
+            self.findings += [backward.non_finite] if backward.non_finite else backward.drift()
         return gradients
 
     # Modules.
@@ -124,26 +159,31 @@ class Tracer:
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if module not in self.rows:
             self.rows[module] = Row(self._names[module], type(module).__name__)
-            self._on_new_module()
+        self._subject.on_module()
         row, inputs = self.rows[module], tensors_in((args, kwargs))
         held = [tensor for _, tensor, _ in own_tensors(module)]
         row.calls += 1
         row.inputs, row.held = _with_dtypes(row.inputs, inputs), _with_dtypes(row.held, held)
         self._check_autocast_device(row.name, [*inputs, *held])
 
-        constants = self._constants
-        replay = Replay(self._inventory.find, constants.suspects, constants.cast_to)
+        replay = Replay(self._inventory.find, self.constants.suspects, self.constants.cast_to)
         if self._frames:
             self._hand_on(inputs, replay, returning=False)
-        provenance = Provenance(self._inventory)
-        self._frames.append(_Frame(module, row, [*inputs, *held], replay, provenance))
+        provenance = Provenance(self._inventory, replay.exact)
+        updates = Updates(module, row.name, self._inventory)
+        self._frames.append(
+            _Frame(module, row, [*inputs, *held], replay, provenance, updates, WeakKeyDictionary())
+        )
 
     def _leave(self, module: nn.Module, output: Any) -> None:
         row, outputs = self._frames[-1].row, tensors_in(output)
         row.outputs = _with_dtypes(row.outputs, outputs)
         caller = self._frames[-2].replay if len(self._frames) > 1 else None
         self._hand_on(outputs, caller, returning=True)
-        self._frames.pop()
+        frame = self._frames.pop()
+        for held, share in frame.updates.lost(frame.replay, frame.provenance):
+            if share > _limits.LOST_SHARE:
+                self.findings.append(_findings.lost_update(held.name, held.tensor.dtype, share))
 
     def _fail(self, module: nn.Module, error: Exception) -> None:
         failure, frame = self._failure_of(error), self._frames.pop()
@@ -164,39 +204,72 @@ class Tracer:
         row = frame.row
         if self._backward:
             self._backward.claim(tensors, row.name)
+        self._use_choices(frame, tensors)
         for tensor in numeric(tensors):
-            history = frame.provenance.history(tensor)
-            if history.promotion and tensor.element_size() > 2:
-                self.findings.append(_findings.promotion(row.name, history.promotion))
-            if not self._non_finite_seen and (history.breakage or returning):
-                found = health([tensor])
-                if history.breakage:  # -inf on its way to a child is taken for a mask.
-                    self._non_finite_seen = found >= (Health.MASKED if returning else Health.BROKEN)
-                else:  # From a kernel that the dispatcher does not see.
-                    self._non_finite_seen = found == Health.BROKEN and not self._inputs_are_broken
-                if self._non_finite_seen:
-                    self.findings.append(_findings.non_finite(row.name, history.breakage))
-
-            seen = frame.replay.measure(tensor)
+            self._check_history(frame, tensor, returning)
+            seen, site = frame.replay.measure(tensor), self._sites.handed_on(row.name)
             if seen.error or not row.skipped:
                 row.error = max(row.error or 0.0, seen.error)
-            if seen.error > _limits.drift(tensor, seen.coarsest) and not self._non_finite_seen:
-                worst = self._drift.get(row.name, (0.0,))[0]
-                if seen.error > worst:
-                    self._drift[row.name] = (seen.error, seen.coarsest)
-            self._constants.judge(tensor, seen.harm, row.name)
+            harms = {lane.name: harm for lane, harm in seen.harm.items() if isinstance(lane, Held)}
+            if seen.error or harms:
+                self.errors[site] = {row.name: seen.error, **harms}
+            self._judge(row.name, seen, tensor.numel(), tensor)
             if receiver:
                 frame.replay.hand_over(tensor, receiver)
 
+    def _check_history(self, frame: _Frame, tensor: Tensor, returning: bool) -> None:
+        where, history = frame.row.name, frame.provenance.history(tensor)
+        if history.promotion and tensor.element_size() > 2:
+            self.findings.append(_findings.promotion(where, history.promotion))
+        if self._non_finite_seen or not (history.breakage or returning):
+            return
+        found = health([tensor])
+        if history.breakage:  # -inf on its way to a child is taken for a mask.
+            self._non_finite_seen = found >= (Health.MASKED if returning else Health.BROKEN)
+        else:  # From a kernel that the dispatcher does not see.
+            self._non_finite_seen = found == Health.BROKEN and not self._inputs_are_broken
+        if self._non_finite_seen:
+            self.findings.append(_findings.non_finite(where, history.breakage))
+            if not self.has_narrowed or (history.breakage and history.breakage.culprit):
+                self.hopeless.add(self.findings[-1])
+
+    def _judge(self, where: str, seen: Measurement, count: int, result: Tensor | str) -> None:
+        """`result` is the floating tensor that was measured, or the op whose choices were."""
+        op = result if isinstance(result, str) else None
+
+        def is_too_much(error: float, dtype: torch.dtype, is_one_tensors: bool = False) -> bool:
+            if isinstance(result, str):
+                choices = _limits.changed_choices if is_one_tensors else _limits.wrong_choices
+                return error > choices(count, dtype)
+            return error > (_limits.harm if is_one_tensors else _limits.drift)(result, dtype)
+
+        drifts = seen.has_lost_integers or is_too_much(seen.error, seen.coarsest)
+        if drifts and not self._non_finite_seen and seen.error > self._drift.get(where, (0.0,))[0]:
+            self._drift[where] = seen.error, _findings.drift(where, seen, op)
+            if seen.coarsest == torch.float32:
+                self.drifts_in_float32.add(where)
+        cast_to = self.constants.cast_to or torch.float64
+        for lane, harm in seen.harm.items():
+            if isinstance(lane, Rounding):
+                is_explained = self._non_finite_seen or lane.module in self._drift
+                if is_too_much(harm, lane.dtype) and not is_explained:
+                    self.findings.append(_findings.harmful_cast(lane, harm, where, op))
+            elif lane in self.constants.suspects and is_too_much(harm, cast_to, True):
+                self.constants.convict(lane, harm, where, op)
+
+    def _use_choices(self, frame: _Frame, tensors: list[Tensor]) -> None:
+        for tensor in filter(is_plain, tensors) if frame.unused else ():
+            if choice := frame.unused.pop(tensor.untyped_storage(), None):
+                self._judge(frame.row.name, *choice)
+
     def _check_autocast_device(self, where: str, tensors: list[Tensor]) -> None:
-        on, used = _autocast.enabled(), device_types(filter(is_inexact, tensors))
+        on, used = autocast.enabled(), autocast.device_types(filter(is_inexact, tensors))
         if not on or not used or any(kind in on | self._callers_autocast for kind in used):
             return
         # A model may keep a part of itself off the accelerator on purpose.
-        elsewhere = device_types(held.tensor for held in self._inventory.all)
-        known = any(finding.code == "autocast-device" for finding in self.findings)
-        if not known and not any(kind in on for kind in elsewhere):
+        if not self._wrong_device_seen and not any(kind in on for kind in self._models_devices):
             self.findings.append(_findings.autocast_device(where, on, used))
+            self._wrong_device_seen = True
 
     # Ops.
 
@@ -218,13 +291,15 @@ class Tracer:
 
     def _on_op(self, call: Call) -> Any:
         """Below autocast and autograd: sees the operands that kernels get."""
-        for tensor in call.written:
-            self._snapshot.before_write(tensor)
         if not self._frames or call.is_view:
             return self._run(call)
         frame = self._frames[-1]
         held = {h for tensor in call.operands if (h := self._inventory.find(tensor))}
+        if not call.name.startswith(_BOUNDS):
+            self._check_first_use(held - self.used)
         self.used |= held
+        self._use_choices(frame, call.operands)
+        frame.updates.before(call)
 
         excuse = None
         if call.written:
@@ -240,27 +315,69 @@ class Tracer:
             returned = self._run(call)
             followed = frame.replay.follow(call, returned)
 
+        self._on_draw(call, returned)
+
         if not followed and str(call) not in frame.row.skipped:
             frame.row.skipped += (str(call),)
+        results = call.results(returned)
         if not call.name.startswith(("empty", "new_empty")):
-            frame.provenance.follow(call, call.results(returned), excuse)
+            frame.provenance.follow(call, results, excuse)
+            self._note_narrowing(frame, call, results)
         if call.is_cast and call.operands[0].dtype != returned.dtype:
             self._note_cast(frame.row, call.operands[0], returned, held)
+        choice = choice_of(call, returned)
+        if choice is not None and (seen := frame.replay.measure_choice(call, choice)):
+            frame.unused[choice.untyped_storage()] = seen, choice.numel(), str(call)
+            if len(results) == 1:
+                self._use_choices(frame, results)
+        return returned
+
+    def _on_backward_op(self, backward: Backward, call: Call) -> Any:
+        if call.is_view:
+            return self._run(call)
+        if call.written:
+            backward.follow(call, None)
+            return self._run(call)
+        returned = self._run(call)
+        backward.follow(call, returned)
         return returned
 
     def _run(self, call: Call) -> Any:
+        for tensor in call.written:
+            self._subject.trial.before_write(tensor)
         try:
             return call.run()
         except Exception as error:
-            self._failure_of(error).note_op(str(call), call.operands, self._inventory)
+            self._failure_of(error).note_call(call, self._inventory)
             raise
+
+    def _check_first_use(self, tensors: set[Held]) -> None:
+        """An infinite weight or statistic can give results that are finite, and all wrong."""
+        for held in tensors:
+            tensor = held.tensor.detach()
+            if tensor.dtype == torch.float16 and health([tensor]) and tensor.isposinf().any():
+                finding = _findings.non_finite_tensor(parent(held.name), held.name, overflowed=True)
+                self.findings.append(finding)
+                self.hopeless.add(finding)
+                self.infinite.setdefault(finding.where, held.name)
+
+    def _note_narrowing(self, frame: _Frame, call: Call, results: list[Tensor]) -> None:
+        site = self._sites.op(frame.row.name, call)
+        was_narrow = any(is_narrow(t.dtype) for t in call.operands)
+        narrow = [t for t in numeric(results) if is_narrow(t.dtype)]
+        self.has_narrowed |= was_narrow or bool(narrow)
+        if narrow and narrow[0].dtype == torch.float16:
+            self.float16_ops.add(site)
+        is_asked_for = (call.is_cast and not self._casts_are_automatic) or not call.operands
+        if narrow and is_asked_for and not was_narrow and (line := source_line()):
+            frame.replay.mark(call, narrow[0], Rounding(frame.row.name, line, narrow[0].dtype))
 
     def _note_cast(self, row: Row, source: Tensor, result: Tensor, held: set[Held]) -> None:
         if not is_inexact(source) and not is_inexact(result):
             return
         automatic = self._casts_are_automatic and is_inexact(source) and is_inexact(result)
         row.casts += collections.Counter([Cast(source.dtype, result.dtype, automatic)])
-        if automatic and self._caches and result.element_size() == 2:
+        if automatic and self._subject.caches and result.element_size() == 2:
             weights = {h for h in held if h.tensor is source and _autocast.is_cacheable(source)}
             self.findings += [_findings.stale_weight(h.name) for h in weights & self._outdated]
             self._cached |= weights
