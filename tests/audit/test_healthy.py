@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import precise
-from audit_models import BF16, codes
+from audit_models import BF16, F16, Fn, codes
 
 
 def assert_healthy(model, args=(), kwargs=None, **options):
@@ -22,11 +22,8 @@ def assert_healthy(model, args=(), kwargs=None, **options):
 
 def pretrained(name, length):
     transformers = pytest.importorskip("transformers")
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     text = inspect.getsource(json.decoder)
     return model, tokenizer(text, return_tensors="pt", truncation=True, max_length=length).input_ids
 
@@ -35,10 +32,7 @@ def resnet18():
     """ResNet-18 from transformers, with the pretrained weights of timm."""
     transformers = pytest.importorskip("transformers")
     hub, safetensors = map(pytest.importorskip, ["huggingface_hub", "safetensors.torch"])
-    try:
-        path = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"cannot download ResNet-18: {error}")
+    path = hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], num_labels=1000
     )
@@ -118,7 +112,57 @@ def test_a_small_llama():
 @pytest.mark.slow
 @pytest.mark.models
 def test_smollm2():
-    model, tokens = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", 2048)
-    assert tokens.shape == (1, 2048)
+    model, tokens = pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", 512)
+    assert tokens.shape == (1, 512)
     report = precise.audit(model, tokens, cast_to=BF16)
     assert codes(report)[0] == ("rounded-constant", "model.rotary_emb.inv_freq")
+
+
+@pytest.mark.slow
+@pytest.mark.models
+@pytest.mark.parametrize("is_cast", [False, True])
+def test_flan_t5(is_cast):
+    transformers, name = pytest.importorskip("transformers"), "google/flan-t5-small"
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    batch = dict(tokenizer("Translate to German: The house is wonderful.", return_tensors="pt"))
+    batch["decoder_input_ids"] = torch.tensor([[0, 644, 4598, 229]])
+    report = precise.audit(model.half() if is_cast else model, (), batch, cast_to=F16)
+    blocks = [6] if is_cast else [6, 7]
+    assert {f"encoder.block.{i}.layer.1.DenseReluDense.wo" for i in blocks} <= {
+        finding.where for finding in report.findings
+    }
+    after = precise.audit(report.findings[0].apply(model).half(), (), batch)
+    assert codes(after) == []
+    assert after.output_error < 16 * 2**-11 < report.output_error
+
+
+def _mixture(m, x):
+    weights, chosen = m.gate(x).softmax(-1).topk(2)
+    return (m.experts(chosen) * weights[..., None]).sum(1)
+
+
+SMALL = {
+    "cnn": lambda: (
+        nn.Sequential(
+            nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(True), nn.MaxPool2d(2), nn.Dropout()
+        ),
+        (4, 3, 10, 10),
+    ),
+    "encoder": lambda: (nn.TransformerEncoderLayer(32, 4, 64, norm_first=True), (16, 2, 32)),
+    "gru": lambda: (nn.GRU(8, 16), (12, 4, 8)),
+    "mixture": lambda: (Fn(_mixture, gate=nn.Linear(16, 8), experts=nn.Embedding(8, 8)), (128, 16)),
+    "norms": lambda: (
+        nn.Sequential(nn.Linear(16, 16), nn.GroupNorm(2, 16), nn.SiLU(), nn.RMSNorm(16)),
+        (32, 16),
+    ),
+}
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("name", SMALL)
+def test_training_after_a_cast(name, dtype):
+    model, shape = SMALL[name]()
+    report = precise.audit(model, torch.randn(shape), backward=True, cast_to=dtype)
+    assert (codes(report), report.error) == ([], None)
+    assert report.output_error > 0

@@ -48,7 +48,7 @@ def test_the_source_is_the_module_whose_error_is_amplified():
     assert report.sources[0].where == "1"
     # Three random directions over 1,024 elements give the estimate a spread of a few percent.
     assert report.sources[0].error == pytest.approx(report.output_error, rel=0.25)
-    assert "Largest sources: 1 " in str(report)
+    assert f"sources:\n    {report.sources[0].error:.1e}  1\n" in str(report)
     assert json.loads(report.to_json())["sources"][0] == report.sources[0]._asdict()
 
 

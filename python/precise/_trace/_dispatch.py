@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,8 +13,48 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from .._core.nested import tensors_in
 from .._core.tensors import is_plain
+
+
+@dataclasses.dataclass(frozen=True)
+class _Schema:
+    name: str
+    defaults: dict[str, Any]  # For every argument, in order.
+    written: tuple[str, ...]
+    is_view: bool
+    is_random: bool
+    is_only_composite: bool
+
+
+@functools.lru_cache(maxsize=4096)  # Reading a schema takes longer than a small op does.
+def _schema_of(op: Any) -> _Schema:
+    schema = getattr(op, "_schema", None)  # Higher-order ops have none.
+    declared = schema.arguments if schema else []
+    defaults = {a.name: a.default_value for a in declared}
+    aliased = [a for a in declared if a.alias_info is not None]
+    written = tuple(a.name for a in aliased if a.alias_info.is_write)
+    tags = getattr(op, "tags", ())
+    # Our own random ops draw from a `seed` argument, not from a generator.
+    has_seed = op.namespace == "precise" and "seed" in defaults
+    return _Schema(
+        schema.name.partition("::")[2] if schema else op.name(),
+        defaults,
+        written,
+        is_view=torch.Tag.inplace_view in tags or (bool(aliased) and not written),
+        is_random=torch.Tag.nondeterministic_seeded in tags or has_seed,
+        is_only_composite=_is_only_composite(op),
+    )
+
+
+def _tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    """`tensors_in` for an op's arguments, which hold tensors in lists and tuples only."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += _tensors_among(value)
+    return found
 
 
 class Call:
@@ -20,30 +62,19 @@ class Call:
 
     def __init__(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
-        self.operands = tensors_in((args, kwargs))
+        self.operands = _tensors_among([*args, *kwargs.values()])
         self.namespace: str = op.namespace
-        schema = getattr(op, "_schema", None)  # Higher-order ops have none.
-        self.name: str = schema.name.partition("::")[2] if schema else op.name()
-        declared = schema.arguments if schema else []
-        given = dict(zip((a.name for a in declared), args, strict=False)) | kwargs
-        self.arguments: dict[str, Any] = {
-            a.name: given.get(a.name, a.default_value) for a in declared
-        }
-        aliased = [a for a in declared if a.alias_info is not None]
-        self.written = tensors_in([given.get(a.name) for a in aliased if a.alias_info.is_write])
-        tags = getattr(op, "tags", ())
-        self.is_view = torch.Tag.inplace_view in tags or (bool(aliased) and not self.written)
-        # Our own random ops draw from a `seed` argument, not from a generator.
-        self.is_random = torch.Tag.nondeterministic_seeded in tags or (
-            self.namespace == "precise" and "seed" in self.arguments
-        )
+        schema = _schema_of(op)
+        self.name, self.is_view, self.is_random = schema.name, schema.is_view, schema.is_random
+        self.arguments = schema.defaults | dict(zip(schema.defaults, args, strict=False)) | kwargs
+        self.written = _tensors_among(self.arguments[name] for name in schema.written)
 
     def run(self) -> Any:
         return self.op(*self.args, **self.kwargs)
 
     def results(self, returned: Any) -> list[Tensor]:
         """The tensors that the call gave values to."""
-        return self.written or tensors_in(returned)
+        return self.written or _tensors_among([returned])
 
     @property
     def is_cast(self) -> bool:
@@ -62,15 +93,21 @@ class Interceptor(TorchDispatchMode):
         super().__init__()
         self._handler = handler
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # A traced model runs eagerly, and skipping would import the compiler.
+
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         call = Call(func, args, kwargs or {})
-        if _is_only_composite(func) and all(map(is_plain, call.operands)):
+        if _schema_of(func).is_only_composite and all(map(is_plain, call.operands)):
             # Autograd takes such ops apart before they get here, but inference mode skips it.
             with self:
                 return func._op_dk(_COMPOSITE, *call.args, **call.kwargs)
-        with torch._C.DisableTorchFunction():
+        if not torch._C._len_torch_function_stack():
+            return self._handler(call)
+        with torch._C.DisableTorchFunction():  # The op came from C++, past the function modes.
             return self._handler(call)
 
 

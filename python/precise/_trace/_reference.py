@@ -73,6 +73,10 @@ def _on_op(call: Call) -> Any:
         return call.run()
     if call.namespace == "precise" and call.is_random:  # They round to 16 bits, and take no other.
         return call.run() if call.written else call.args[0].to(torch.float32, copy=True)
+    dtypes = [v for v in call.arguments.values() if isinstance(v, torch.dtype)]
+    dtypes += (tensor.dtype for tensor in call.operands)
+    if not any(map(is_narrow, dtypes)) and "half_to_float" not in call.arguments:
+        return call.run()
     kwargs = {name: _widen(value) for name, value in call.kwargs.items()}
     if call.is_cast:  # It needs no second copy.
         return call.op(call.args[0], *map(_widen, call.args[1:]), **kwargs)

@@ -160,7 +160,7 @@ def non_finite(where: str, seen: Breakage | None) -> Finding:
         message, fix = f"{cause.message} Then {message}", cause.fix
     elif seen.peak > (limit := torch.finfo(seen.dtype).max):
         message += (
-            f" It overflows: values reach {seen.peak:,.6g}, and {dtype} ends at {limit:,.6g}."
+            f" It overflows: values reach {_size(seen.peak)}, and {dtype} ends at {_size(limit)}."
         )
         fix = "Use a dtype with more range, or scale the values down."
     return Finding("non-finite", where, message, fix)
@@ -174,7 +174,7 @@ def non_finite_tensor(where: str, name: str, overflowed: bool) -> Finding:
 def unfit_constant(where: str, seen: Constant) -> Finding:
     dtype, limits = dtype_name(seen.dtype), torch.finfo(seen.dtype)
     if seen.is_too_large:
-        fault = f"does not fit in {dtype}, which ends at {limits.max:,.6g}"
+        fault = f"does not fit in {dtype}, which ends at {_size(limits.max)}"
         fix = f"Write `torch.finfo(x.dtype).{'min' if seen.value < 0 else 'max'}` in its place."
     else:
         fault = f"underflows to zero in {dtype}, so as an eps it guards nothing"
@@ -187,7 +187,7 @@ def overflow(where: str, op: str, peak: float) -> Finding:
     return Finding(
         "overflow",
         where,
-        f"{op} gives values up to {peak:,.6g}, and float16 ends at 65,504.",
+        f"{op} gives values up to {_size(peak)}, and float16 ends at 65,504.",
         "Use bfloat16, or scale the values down.",
     )
 
@@ -329,6 +329,10 @@ def _effect(harm: float, module: str, op: str | None, dtype: torch.dtype) -> str
 def _in_roundings(error: float, dtype: torch.dtype) -> str:
     units = error / roundoff(dtype)
     return f"{error:.2g}, which is {units:,.0f} times the rounding of {dtype_name(dtype)}"
+
+
+def _size(value: float) -> str:
+    return f"{value:,.0f}" if value < 1e9 else f"{value:.2g}"
 
 
 def _percent(share: float) -> str:

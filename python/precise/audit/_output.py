@@ -103,6 +103,8 @@ def sources(
     for site, weight in weights.items():
         for where, error in errors[site].items():
             squares[where] += weight * error**2
+    if math.sqrt(sum(squares.values())) < found.error / 8:
+        return ()  # The error comes from an overflow or a changed choice, which this cannot see.
     ranked = [Source(where, math.sqrt(square)) for where, square in squares.items() if square > 0]
     return tuple(sorted(ranked, key=lambda source: -source.error)[:_MOST_SOURCES])
 
@@ -139,6 +141,9 @@ def _run_wide(
     def on_leave(module: nn.Module, output: Any) -> Any:
         return leave(running.pop(), output)
 
+    def on_failure(module: nn.Module, error: Exception) -> None:
+        running.pop()
+
     def run(call: Call) -> Any:
         with unobserved():
             for tensor in call.written:
@@ -151,8 +156,8 @@ def _run_wide(
         return returned
 
     try:
-        with in_float32(), Interceptor(run):
-            with watch_modules(subject.model, on_enter, on_leave, lambda *_: running.pop()):
+        with in_float32():
+            with Interceptor(run), watch_modules(subject.model, on_enter, on_leave, on_failure):
                 output = subject.model(*inputs[0], **inputs[1])
             return finish(output)
     except Exception:  # As from a kernel that takes 16 bits only. The other findings still hold.

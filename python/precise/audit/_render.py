@@ -120,8 +120,9 @@ def _summary(report: Record) -> str:
 
 def _output(report: Record) -> list[str]:
     lines = [f"Output error: {report.output_error:.1e}."] if report.output_error else []
-    if shown := [f"{s.where or '(model)'} {s.error:.1e}" for s in report.sources[:_SHOWN]]:
-        lines[0] += f" Largest sources: {', '.join(shown)}."
+    if report.sources:
+        lines[0] += " Its largest sources:"
+        lines += [f"  {s.error:.1e}  {s.where or '(model)'}" for s in report.sources[:_SHOWN]]
     if shares := list((report.lost_updates or {}).values()):
         lines.append(
             f"Share of a parameter's update that is lost: {statistics.median(shares):.0%} at the "
