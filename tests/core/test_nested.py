@@ -1,4 +1,4 @@
-import collections
+import collections.abc
 import dataclasses
 import gc
 import types
@@ -28,6 +28,32 @@ class Rows(list):
     pass
 
 
+class Attributes(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+class Wrapped(collections.abc.MutableMapping):
+    def __init__(self, **items):
+        self.inner = items
+
+    def __getitem__(self, key):
+        return self.inner[key]
+
+    def __setitem__(self, key, value):
+        self.inner[key] = value
+
+    def __delitem__(self, key):
+        del self.inner[key]
+
+    def __iter__(self):
+        return iter(self.inner)
+
+    def __len__(self):
+        return len(self.inner)
+
+
 class Registered:
     def __init__(self, item):
         self.item = item
@@ -48,6 +74,8 @@ pytree.register_pytree_node(Registered, lambda r: ([r.item], None), lambda v, _:
         (lambda t: collections.deque([t], maxlen=3), "[0]"),
         (lambda t: types.MappingProxyType({1: t}), "[1]"),
         (lambda t: types.SimpleNamespace(a=t), ".a"),
+        (lambda t: Wrapped(k=t), "['k']"),
+        (lambda t: torch.fx.immutable_collections.immutable_list([t]), "[0]"),
         (Box, ".item"),
         (Registered, "[0]"),
     ],
@@ -61,6 +89,10 @@ def test_containers_keep_their_type_and_are_copied_only_to_change(wrap, path):
     assert type(result) is type(value)
     assert tensors_in(result)[0].tolist() == [-1, -1]
     assert tensors_in(value)[0] is x
+
+
+def test_keys_that_are_attributes_stay_so():
+    assert map_tensors(torch.neg, Attributes(x=torch.ones(1))).x.item() == -1
 
 
 def test_cycles_and_shared_containers_keep_their_shape():

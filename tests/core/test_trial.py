@@ -55,6 +55,17 @@ def test_a_trial_puts_everything_back(copy_bytes, inference):
     assert model(torch.arange(4)).shape == (4, 2)
 
 
+def test_a_trial_puts_back_slots():
+    class Slotted:
+        __slots__ = ("count", "unset")
+
+    value = Slotted()
+    value.count = 0
+    with Trial([value]):
+        value.count = value.unset = 1
+    assert (value.count, hasattr(value, "unset")) == (0, False)
+
+
 def test_a_trial_copies_no_large_parameter_that_is_only_read(monkeypatch):
     model = nn.Linear(64, 64)
     monkeypatch.setattr(torch.UntypedStorage, "clone", lambda _: pytest.fail("copied"))

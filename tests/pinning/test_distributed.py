@@ -130,7 +130,8 @@ def widened_step(wrap):
         if rank == dist.get_rank():
             expected = result
     model = make()
-    actual = wrap(model)(batch(dist.get_rank()))
+    wrapped = wrap(model)
+    actual = wrapped(batch(dist.get_rank()))
     actual.sum().backward()
     assert_same(actual, expected)
     grad = model[1].weight.grad
@@ -148,6 +149,19 @@ def widen_under_fsdp2():
     widened_step(lambda model: shard(precise.widen(model, "1").to(BF16)))
     widened_step(lambda model: shard(precise.widen(model, "1"), mp_policy=policy))
     widened_step(lambda model: precise.widen(shard(model), "1").to(BF16))
+
+
+def training_goes_on_after_a_trial():
+    from precise._core.trial import Trial
+
+    for wrap in (shard, nn.parallel.DistributedDataParallel):
+        model = make_model().to(BF16)
+        wrapped = wrap(model)
+        for _ in range(2):
+            with Trial(wrapped, copy_bytes=0):
+                wrapped(batch(0))
+            wrapped.zero_grad()
+            step_and_compare(wrapped, model[1])
 
 
 def fsdp1(**precision):
@@ -185,6 +199,7 @@ SCENARIOS = [
     fsdp2_param_dtype_is_avoided_by_a_separate_group,
     widen_under_ddp,
     widen_under_fsdp2,
+    training_goes_on_after_a_trial,
     fsdp1_buffer_dtype_is_detected,
     fsdp1_without_buffer_dtype,
 ]

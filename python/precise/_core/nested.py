@@ -48,7 +48,7 @@ def named_tensors(value: Any, name: str = "") -> list[tuple[str, Tensor]]:
 def map_tensors(fn: Callable[[Tensor], Any], value: Any, *, copy_all: bool = False) -> Any:
     """`value` with `fn` applied to its tensors, in the order of `tensors_in`.
 
-    Only the containers that change are copied, or with `copy_all` every one.
+    Only the containers that change are copied, or with `copy_all` also all that could.
     """
     if isinstance(value, Tensor):
         return fn(value)
@@ -130,7 +130,9 @@ def _map_graph(fn: Callable[[Tensor], Any], root: Any, copy_all: bool) -> Any:
             results[id(path[1]), path[2]] = result
             changed.append(id(path[1]))
 
-    stale = set(containers) if copy_all else set()
+    if copy_all:
+        changed += [identity for identity in containers if _is_mutable(containers[identity][0])]
+    stale: set[int] = set()
     while changed:
         if (identity := changed.pop()) not in stale:
             stale.add(identity)
@@ -138,7 +140,7 @@ def _map_graph(fn: Callable[[Tensor], Any], root: Any, copy_all: bool) -> Any:
 
     # Every cycle passes through a mutable container, so those are made first and filled last.
     mutable = [identity for identity in stale if _is_mutable(containers[identity][0])]
-    copies = {identity: copy.copy(containers[identity][0]) for identity in mutable}
+    copies = {identity: _shallow_copy(containers[identity][0]) for identity in mutable}
 
     def new_items(identity: int) -> _Items:
         return [
@@ -179,11 +181,24 @@ def _construct(like: Any, items: _Items) -> Any:
     return node.unflatten_fn(values, node.flatten_fn(like)[1])
 
 
+def _shallow_copy(container: Any) -> Any:
+    """A copy whose items can be set without reaching the original."""
+    result = copy.copy(container)
+    if getattr(container, "__dict__", None) is container:  # A dict whose keys are attributes.
+        result.__dict__ = result
+    elif isinstance(container, Mapping) and not isinstance(container, dict):
+        state = getattr(result, "__dict__", {})  # Its items are in one of these.
+        state.update({k: copy.copy(v) for k, v in state.items() if isinstance(v, (dict, list))})
+    return result
+
+
 def _fill(container: Any, items: _Items) -> Any:
     """Set the items of a shallow copy, which has kept a subclass's attributes."""
     for key, item in items:
-        if isinstance(container, (list, deque, MutableMapping)):
-            container[key] = item
-        else:
+        if isinstance(container, list):
+            list.__setitem__(container, key, item)  # A subclass may be read-only.
+        elif not isinstance(container, (deque, MutableMapping)):
             object.__setattr__(container, key, item)  # A dataclass may be frozen.
+        elif container[key] is not item:
+            container[key] = item
     return container

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections import deque
 from collections.abc import Callable
-from types import SimpleNamespace
+from types import MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from .tensors import is_plain
 # How many plain objects in a row are followed from a module: enough for a cache of caches of
 # layers, and short of all that a reference to a trainer or a logger leads to.
 _REACH = 3
+_UNSET = object()
 
 
 class Snapshot:
@@ -97,7 +98,11 @@ class Snapshot:
             held += value
         if isinstance(value, nn.Module) or _is_plain_object(value):
             self._structure.append(functools.partial(_restore_class, value, type(value)))
-            held.append(vars(value))
+            held.append(getattr(value, "__dict__", None))
+            for slot in _slots(type(value)):
+                item = _read_slot(value, slot)
+                self._structure.append(functools.partial(_restore_slot, value, slot, item))
+                held.append(item)
         if isinstance(value, torch.jit.ScriptModule):  # Its tables are views of C++ objects.
             held += [*value.children(), *value.parameters(False), *value.buffers(False)]
         return held
@@ -130,7 +135,27 @@ def _is_plain_object(value: Any) -> bool:
     kind = type(value)
     if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
         return kind is SimpleNamespace or kind.__module__ == "argparse"
-    return kind.__dictoffset__ != 0 and not isinstance(value, (type, Tensor))
+    has_attributes = kind.__dictoffset__ != 0 or bool(_slots(kind))
+    return has_attributes and not isinstance(value, (type, ModuleType, Tensor))
+
+
+def _slots(kind: type) -> list[Any]:
+    declared = [vars(base) for base in kind.__mro__ if vars(base).get("__slots__")]
+    return [m for members in declared for m in members.values() if type(m) is MemberDescriptorType]
+
+
+def _read_slot(value: Any, slot: Any) -> Any:
+    try:
+        return slot.__get__(value)
+    except AttributeError:
+        return _UNSET
+
+
+def _restore_slot(value: Any, slot: Any, item: Any) -> None:
+    if item is not _UNSET:
+        slot.__set__(value, item)
+    elif _read_slot(value, slot) is not _UNSET:
+        slot.__delete__(value)
 
 
 def _memory(tensor: Tensor) -> object:

@@ -48,6 +48,12 @@ def tool(fn: Callable[_P, _R]) -> Callable[_P, _R]:
     return run
 
 
+def outside_inference() -> contextlib.AbstractContextManager[Any]:
+    """A region for making tensors that outlive the tool, and may be trained."""
+    is_on = torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if is_on else contextlib.nullcontext()
+
+
 class Switches(Region):
     """Puts back the switches, and the generators of Python, NumPy, the CPU and `devices`.
 

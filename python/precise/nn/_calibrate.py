@@ -8,7 +8,7 @@ from torch import nn
 
 from .._core.batches import call, check_batches
 from .._core.progress import progress
-from .._core.switches import tool
+from .._core.switches import outside_inference, tool
 from .._core.trial import Transaction, Trial
 from ._lazy_srelu import LazySReLU
 from ._sample import Sample
@@ -74,9 +74,9 @@ def calibrate(model: _M, batches: Iterable[Any], quantile: float = 0.9) -> _M:
     with Transaction(*quantiles) as transaction, torch.no_grad():
         for module, value in quantiles.items():
             if isinstance(module, LazySReLU):
-                module._infer_parameters(
-                    module, (torch.empty(first_shapes[module], device="meta"),)
-                )
+                like = torch.empty(first_shapes[module], device="meta")
+                with outside_inference():
+                    module._infer_parameters(module, (like,))
             # The right piece wins where the two overlap, which would change the function.
             value = value.maximum(module.threshold_l)
             transaction.before_write(module.threshold_r)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from .._core.batches import call
 from .._core.nested import tensors_in
-from .._core.switches import tool
+from .._core.switches import outside_inference, tool
 from .._core.trial import Transaction, Trial
 from ..pinning import pin, pinned
 from ._in_place import relied_on
@@ -78,7 +78,8 @@ def replace_activations(model: _M, example_inputs: Any, *, dim: int | None = Non
     in_place = [old for old in names if old not in obstacles and getattr(old, "inplace", False)]
     for old in _needed_in_place(model, example_inputs, in_place, output):
         obstacles[old] = "the model relies on its changing its input in place"
-    replacements = {old: _equivalent(old, calls[old]) for old in names if old not in obstacles}
+    with outside_inference():
+        replacements = {old: _equivalent(old, calls[old]) for old in names if old not in obstacles}
     if obstacles:
         lines = "".join(f"\n  {names[old]}: {why}" for old, why in obstacles.items())
         warnings.warn(f"replace_activations left these modules as they are:{lines}", stacklevel=3)
