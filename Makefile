@@ -15,7 +15,7 @@ CMAKE := $(IN_VENV) cmake -G Ninja -DPython3_EXECUTABLE="$(BIN)/python"
 CXX_FILES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: help run test lint format bench cuda-check cuda-build machine-code gpu-check libtorch \
-        test-ops test-install test-releases wheel
+        test-ops test-install test-releases wheel docs
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -50,6 +50,9 @@ lint: $(VENV)/.with-lint ## Run ruff, mypy and clang-format
 format: $(VENV)/.with-lint ## Format all code
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: $(VENV)/.with-docs ## Build the API reference from the docstrings, in build/docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs/api build/docs
 
 bench: $(VENV)/.with-plot ## Time the ops on DEVICE, and write tables and a plot to OUT
 	$(BIN)/python -m benchmarks.kernels --device $(DEVICE) --out "$(OUT)"

@@ -49,6 +49,7 @@ class Report:
 
     @property
     def mismatches(self) -> list[Mismatch]:
+        """The clearest disagreement of each tensor that failed."""
         return [check.mismatch for check in self.checks.values() if check.mismatch is not None]
 
     def plot(self) -> "Figure":

@@ -15,8 +15,8 @@ from .ladder import LEVELS, Estimator, have_moved
 from .lines import Line, Variable
 
 # The stairs of rounding shrink with the input, and a function's own do not. So these come into view
-# once the input is this many times smaller. In a wide dtype a closer look would also find the stairs
-# that a cancellation leaves, as in (x + 100) - 100.
+# once the input is this many times smaller. In a wide dtype a closer look would also find the
+# stairs that a cancellation leaves, as in (x + 100) - 100.
 _ZOOMS, _WIDE_ZOOMS = (2**6, 2**9, 2**12), (2**8,)
 
 
