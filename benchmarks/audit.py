@@ -1,6 +1,6 @@
 """CPU time and peak memory of `precise.audit`, as ratios to one forward pass.
 
-    python benchmarks/audit.py [--tokens 256] [--repeats 1] [--jitter] [--cases float32 ...]
+    python -m benchmarks.audit [--tokens 256] [--repeats 1] [--jitter] [--cases float32 ...]
 
 Needs transformers, and Linux for the memory figures. Each case is set against a forward pass under
 `no_grad` in the narrowest dtype that it runs. Memory is the peak above the loaded model. Each side
