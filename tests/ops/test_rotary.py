@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -39,6 +40,26 @@ def test_matches_the_oracle(device, dtype, table_dtype, interleaved, features, p
     cos, sin = make_tables((9, 1, pairs), device, table_dtype)
     y = check(x, cos, sin, interleaved, wanted=(True,) * 3)
     assert_same_bits(y, precise.reference.rotary(x, cos, sin, interleaved))
+
+
+@each_pairing
+@pytest.mark.parametrize("table_scale", [1, 2.0**-140, 2.0**-60, 2.0**100, 2.0**200])
+@pytest.mark.parametrize("x_scale", [1, 2.0**-128, 2.0**-70, 2.0**125])
+def test_results_that_float32_would_round_wrongly(x_scale, table_scale, interleaved):
+    """See Note [Turning in float32 first]. One pair in each block is a hair off a midpoint."""
+    positions, pairs = 400, 40
+    a, b = ((torch.randn(positions, 1, pairs) * x_scale).bfloat16().double() for _ in range(2))
+    cos, sin = (table * table_scale for table in make_tables(a.shape, "cpu"))
+    nearest = (a * cos - b * sin).float().bfloat16()
+    midpoint = (nearest.double() + (nearest.view(torch.int16) + 1).view(nearest.dtype).double()) / 2
+    aimed = (midpoint * (1 + torch.randn(a.shape).double() * 2**-26) + b * sin) / a
+    cos = torch.where(torch.rand(a.shape) < 1 / 16, aimed, cos)
+    a[::7, :, 3], b[::11, :, 20], sin[::13, :, 35] = torch.inf, torch.nan, 0
+    a[::5, :, 9] = b[::5, :, 9] = -0.0
+    x = torch.stack([a, b], -1 if interleaved else -2).flatten(-2).bfloat16().repeat(1, 4, 1)
+    with np.errstate(all="ignore"):
+        expected = oracle.rotary(x, cos, sin, interleaved, x.dtype)
+    assert_same_bits(precise.rotary(x, cos, sin, interleaved), expected)
 
 
 B, S, H, D = 2, 11, 5, 32
