@@ -1,26 +1,32 @@
 // Lets benchmarks and tests change the CUDA launch constants. Not safe while an op runs.
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <Python.h>
 
 #include "kernel/cuda/plan.h"
 
 namespace precise::cuda {
 
-inline void bind_tuning(pybind11::module_& module) {
-  const Tuning defaults;
-  module.def(
-      "set_cuda_tuning",
-      [](int target_blocks, int max_packs_per_thread, int min_tile_packs) {
-        if (target_blocks < 1 || max_packs_per_thread < 1 || min_tile_packs < 1) {
-          throw pybind11::value_error("set_cuda_tuning: every constant must be positive");
-        }
-        tuning = {target_blocks, max_packs_per_thread, min_tile_packs};
-      },
-      "Sets the launch constants; those left out return to their defaults.",
-      pybind11::arg("target_blocks") = defaults.target_blocks,
-      pybind11::arg("max_packs_per_thread") = defaults.max_packs_per_thread,
-      pybind11::arg("min_tile_packs") = defaults.min_tile_packs);
+inline PyObject* set_cuda_tuning(PyObject* /*module*/, PyObject* args, PyObject* kwargs) {
+  const char* names[] = {"target_blocks", "max_packs_per_thread", "min_tile_packs", nullptr};
+  Tuning given;
+  if (!PyArg_ParseTupleAndKeywords(
+          args, kwargs, "|iii:set_cuda_tuning", const_cast<char**>(names), &given.target_blocks,
+          &given.max_packs_per_thread, &given.min_tile_packs)) {
+    return nullptr;
+  }
+  if (given.target_blocks < 1 || given.max_packs_per_thread < 1 || given.min_tile_packs < 1) {
+    return PyErr_Format(PyExc_ValueError, "set_cuda_tuning: every constant must be positive");
+  }
+  tuning = given;
+  Py_RETURN_NONE;
 }
+
+inline PyMethodDef tuning_methods[] = {
+    {"set_cuda_tuning",
+     reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(set_cuda_tuning)),
+     METH_VARARGS | METH_KEYWORDS,
+     "Sets the launch constants; those left out return to their defaults."},
+    {}};
 
 }  // namespace precise::cuda

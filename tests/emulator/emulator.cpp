@@ -107,7 +107,8 @@ void fiber_main() {
   static ucontext_t start;
   getcontext(&start);
   start.uc_stack.ss_sp = fiber.stack.get();
-  start.uc_stack.ss_size = Fiber::kStackBytes - threadIdx.x % 64 * 320;  // spreads them over the cache
+  start.uc_stack.ss_size =
+      Fiber::kStackBytes - threadIdx.x % 64 * 320;  // spreads them over the cache
   makecontext(&start, fiber_main, 0);
   if (__builtin_setjmp(scheduler) == 0) {
     setcontext(&start);

@@ -6,7 +6,9 @@
 #include "python/tuning.h"
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  precise::cuda::bind_tuning(module);
+  if (PyModule_AddFunctions(module.ptr(), precise::cuda::tuning_methods) < 0) {
+    throw pybind11::error_already_set();
+  }
   module.def("start", [](int order) {
     emulator::settings.order = emulator::Order{order};
     emulator::launches.clear();
