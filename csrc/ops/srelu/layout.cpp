@@ -113,8 +113,7 @@ void srelu_backward_into(
   args.out = output_of(grads[0]).data;
   bool with_sums = false;
   for (int k = 1; k <= kSreluParameters; ++k) {
-    if (grads[k].defined() &&
-        (grads[k].device() != x.device() || !layout.is_per_channel(grads[k]))) {
+    if (grads[k].defined() && !layout.is_per_channel(grads[k])) {
       outputs[k] = layout.new_per_channel(doubles);
     }
     args.parameter_grads[k - 1] = output_of(outputs[k]);

@@ -145,7 +145,9 @@ SreluGradArray srelu_backward_outputs(
   for (int k = 0; k < kSreluParameters; ++k) {
     if (output_mask[1 + k]) {
       check.tensor_or_cpu_scalar(kSreluNames[k], inputs.parameters[k]);
-      grads[1 + k] = at::empty_like(inputs.parameters[k]);
+      // Also for a CPU scalar: fake tensors put all results on one device, and autograd moves it.
+      const Tensor& parameter = inputs.parameters[k];
+      grads[1 + k] = at::empty_like(parameter, parameter.options().device(inputs.x.device()));
     }
   }
   return grads;
