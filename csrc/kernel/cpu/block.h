@@ -51,6 +51,17 @@ PRECISE_INLINE Vectors to_natural(const Vectors& block) {
   return result;
 }
 
+template <class T>
+PRECISE_INLINE Vector<opmath_t<T>> load_widened(const T* from) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return load_halves(from);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return bits_as<Floats>(load_zero_extended(from) << 16);
+  } else {
+    return load_unaligned<Vector<T>>(from);
+  }
+}
+
 template <Order kOrder = Order::kNatural, class T>
 PRECISE_INLINE Block<opmath_t<T>> load_block(const T* from) {
   using W = opmath_t<T>;
@@ -59,14 +70,8 @@ PRECISE_INLINE Block<opmath_t<T>> load_block(const T* from) {
     return {bits_as<Floats>(pairs << 16), bits_as<Floats>(pairs & 0xffff0000)};
   } else {
     Block<W> block;
-    for (int v = 0; v < kBlockVectors<W>; ++v, from += kLanes<W>) {
-      if constexpr (std::is_same_v<T, Half>) {
-        block[v] = load_halves(from);
-      } else if constexpr (std::is_same_v<T, BFloat16>) {
-        block[v] = bits_as<Floats>(load_zero_extended(from) << 16);
-      } else {
-        block[v] = load_unaligned<Vector<W>>(from);
-      }
+    for (int v = 0; v < kBlockVectors<W>; ++v) {
+      block[v] = load_widened(from + v * kLanes<W>);
     }
     return kOrder == Order::kNatural ? block : to_even_odd(block);
   }

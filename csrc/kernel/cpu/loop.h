@@ -12,9 +12,9 @@ struct WholeBlock {
     return load_block<kOrder>(from);
   }
 
-  template <class W>
-  PRECISE_INLINE Vector<W> load_vector(const W* block, int v) const {
-    return load_unaligned<Vector<W>>(block + v * kLanes<W>);
+  template <class T>
+  PRECISE_INLINE auto load_vector(const T* block, int v) const {
+    return load_widened(block + v * kLanes<opmath_t<T>>);
   }
 
   template <Order kOrder = Order::kNatural, Nans kNans = Nans::kAny, class T>
@@ -44,27 +44,34 @@ struct UncachedBlock {
   }
 };
 
+// Not inlined, since every kernel has one for each of its arrays.
+template <class T>
+__attribute__((noinline)) std::array<T, kBlockSize> padded(
+    const T* from, int64_t size, opmath_t<T> padding) {
+  std::array<T, kBlockSize> block;
+  block.fill(T(padding));
+  std::copy_n(from, size, block.begin());
+  return block;
+}
+
 struct PartialBlock {
   int64_t size;
 
   template <Order kOrder = Order::kNatural, class T>
   PRECISE_INLINE auto load(const T* from, opmath_t<T> padding = 0) const {
-    std::array<T, kBlockSize> padded;
-    padded.fill(T(padding));
-    std::copy_n(from, size, padded.begin());
-    return load_block<kOrder>(padded.data());
+    return load_block<kOrder>(padded(from, size, padding).data());
   }
 
-  template <class W>
-  PRECISE_INLINE Vector<W> load_vector(const W* block, int v) const {
+  template <class T>
+  PRECISE_INLINE auto load_vector(const T* block, int v) const {
     return load(block)[v];
   }
 
   template <Order kOrder = Order::kNatural, Nans kNans = Nans::kAny, class T>
   PRECISE_INLINE void store(T* to, const Block<opmath_t<T>>& block) const {
-    std::array<T, kBlockSize> padded;
-    store_block<kOrder, kNans>(padded.data(), block);
-    std::copy_n(padded.begin(), size, to);
+    std::array<T, kBlockSize> whole;
+    store_block<kOrder, kNans>(whole.data(), block);
+    std::copy_n(whole.begin(), size, to);
   }
 
   PRECISE_INLINE void store_bits(uint16_t* to, Bits32 bits) const {

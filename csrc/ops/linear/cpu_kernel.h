@@ -14,16 +14,11 @@ namespace precise::cpu::PRECISE_ISA {
 // `a` in float32, with rows of whole blocks that are padded with zeros.
 class WideRows {
  public:
-  WideRows(const FewRowsArgs& args, Order order)
+  explicit WideRows(const FewRowsArgs& args)
       : blocks_(ceil_div(args.depth, kBlockSize)), data_(args.rows * blocks_) {
     for (int64_t i = 0; i < args.rows; ++i) {
       cast_serially(
           args.a.data + i * args.a.row_stride, {&data_[i * blocks_], Dtype::kFloat}, args.depth);
-    }
-    if (order == Order::kEvenOdd) {
-      for (auto& entry : data_) {
-        entry.block = to_even_odd(entry.block);
-      }
     }
   }
 
@@ -60,7 +55,6 @@ inline void store_products(
 // Where each column of b is dense, as for an nn.Linear's weight: dot products, a tile at a time.
 template <class T>
 struct DotProducts {
-  static constexpr Order kOrder = kCheapestOrder<T>;
   static constexpr int kTileColumns = 4;
   // A tile's sums, and one vector of each of its rows, fill the registers.
   static constexpr int kTileRows = (kVectorRegisters - 1) / (kTileColumns + 1);
@@ -84,33 +78,46 @@ struct DotProducts {
       int64_t count,
       Sums& sums,
       Ahead& stream) {
+    const int64_t whole = args.depth / kBlockSize * kBlockSize;
     Ahead ahead = stream;
+    std::array<const float*, kRows> rows;
+    for (int i = 0; i < kRows; ++i) {
+      rows[i] = a.row(row + i);
+    }
     for (int64_t first = 0; first < count; first += kTileColumns) {
       std::array<const T*, kTileColumns> b;
       for (int j = 0; j < kTileColumns; ++j) {  // past the end, the last column stands in
         b[j] =
             args.b.data.as<T>() + (column + std::min(first + j, count - 1)) * args.b.column_stride;
       }
+      // The ends are copied first, since a call in between would spill the sums.
+      std::array<std::array<T, kBlockSize>, kTileColumns> ends;
+      for (int j = 0; j < kTileColumns && whole < args.depth; ++j) {
+        ends[j] = padded(b[j] + whole, args.depth - whole, 0);
+      }
       std::array<std::array<Floats, kTileColumns>, kRows> tile{};
-      for_each_block(args.depth, [&](int64_t k, auto access) PRECISE_INLINE_LAMBDA {
-        prefetch<kTileColumns>(reinterpret_cast<const T*>(ahead.address), 0);
-        ahead.address += ahead.step;
-#pragma GCC unroll 2
+      const auto add_block = [&](int64_t k, const auto& block_of) PRECISE_INLINE_LAMBDA {
         for (int v = 0; v < kBlockVectors<float>; ++v) {
           std::array<Floats, kRows> x;
           for (int i = 0; i < kRows; ++i) {
-            x[i] = in_register(WholeBlock().load_vector(a.row(row + i) + k, v));
+            x[i] = in_register(WholeBlock().load_vector(rows[i] + k, v));
           }
-#pragma GCC unroll 4
           for (int j = 0; j < kTileColumns; ++j) {
-            const Floats w = access.template load<kOrder>(b[j] + k)[v];
+            const Floats w = WholeBlock().load_vector(block_of(j), v);
             for (int i = 0; i < kRows; ++i) {
-              tile[i][j] = multiply_add(x[i], w, tile[i][j]);
+              tile[i][j] = in_register(multiply_add(x[i], w, tile[i][j]));
             }
           }
-          forget_loads();
         }
-      });
+      };
+      for (int64_t k = 0; k < whole; k += kBlockSize) {
+        prefetch<kTileColumns>(reinterpret_cast<const T*>(ahead.address), 0);
+        ahead.address += ahead.step;
+        add_block(k, [&](int j) PRECISE_INLINE_LAMBDA { return b[j] + k; });
+      }
+      if (whole < args.depth) {
+        add_block(whole, [&](int j) PRECISE_INLINE_LAMBDA { return ends[j].data(); });
+      }
       for (int i = 0; i < kRows; ++i) {
         store_unaligned(&sums[i][first], each_sum(tile[i]));
       }
@@ -211,9 +218,8 @@ inline void multiply_few_rows(const FewRowsArgs& args) {
   visit_narrow(args.b.data.dtype, [&](auto type) {
     using T = decltype(type);
     constexpr int64_t kUnit = 32;  // columns: a line of the cache, and a whole panel
-    const bool by_dots = args.b.row_stride == 1;
-    const WideRows a(args, by_dots ? DotProducts<T>::kOrder : Order::kNatural);
-    const auto run = by_dots ? DotProducts<T>::run : ScaledRows<T>::run;
+    const WideRows a(args);
+    const auto run = args.b.row_stride == 1 ? DotProducts<T>::run : ScaledRows<T>::run;
     parallel_for(
         ceil_div(args.columns, kUnit), ceil_div(2 * kGrainSize, kUnit * args.rows * args.depth),
         [&](int64_t begin, int64_t end) {

@@ -25,8 +25,9 @@ bool multiplied_few_rows(
     bool flipped) {
   // Measured: from here on, widening blocks for BLAS is faster.
   constexpr int64_t kMaxDotRows = 128;
-  constexpr int64_t kMaxScaledRows = 16;
+  constexpr int64_t kMaxScaledRows = 32;
   constexpr int64_t kMinDotDepth = 64;
+  constexpr int64_t kMaxShortDots = 4096;
   constexpr int64_t kMaxWideElements = 1 << 20;
 
   const Tensor& big = b.tensor;
@@ -37,7 +38,8 @@ bool multiplied_few_rows(
   }
   const auto streamed = strided(input_of(big), big.stride(0), big.stride(1), b.transposed);
   const bool fits = streamed.row_stride == 1
-                        ? sizes.rows <= kMaxDotRows && sizes.depth >= kMinDotDepth
+                        ? sizes.rows <= kMaxDotRows && (sizes.depth >= kMinDotDepth ||
+                                                        sizes.rows * sizes.columns <= kMaxShortDots)
                         : streamed.column_stride == 1 && sizes.rows <= kMaxScaledRows;
   if (!fits || sizes.rows * sizes.depth > kMaxWideElements) {
     return false;
@@ -74,12 +76,13 @@ void multiply(
   multiply_by_tiles(kernels, dtype, a, b, bias, out);
 }
 
-// Tensors with the same leading sizes, as matrices if that copies none of them.
+// Tensors with the same leading sizes, as matrices if that copies none of them. A few rows are
+// not worth the views.
 std::array<Tensor, 2> with_merged_rows(const Tensor& first, const Tensor& second) {
-  if (first.dim() == 2 || !first.is_contiguous() || !second.is_contiguous()) {
+  const int64_t rows = row_count(first);
+  if (first.dim() == 2 || rows <= 16 || !first.is_contiguous() || !second.is_contiguous()) {
     return {first, second};
   }
-  const int64_t rows = row_count(first);
   return {first.view({rows, first.size(-1)}), second.view({rows, second.size(-1)})};
 }
 

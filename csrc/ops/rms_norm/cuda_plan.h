@@ -55,7 +55,7 @@ inline int64_t rms_norm_slot_bytes(const RmsNormArgs& args) {
 inline RmsNormPlan plan_rms_norm(const RmsNormArgs& args) {
   // Few enough rows in a slot for a float32 sum, and enough to keep the slots small beside x.
   constexpr int64_t kMinSlotRows = 16;
-  constexpr int64_t kMaxSlotRows = 256;
+  constexpr int64_t kMaxSlotRows = 128;
   constexpr int64_t kMaxSharedBytes = 48 << 10;
 
   RmsNormPlan plan{};

@@ -38,7 +38,14 @@ PRECISE_INLINE Floats square_root(Floats v) {
 #endif
 }
 
-PRECISE_INLINE Floats load_halves(const Half* from) {
+// Elsewhere than on Arm these two take a long run of scalar code, which is not worth repeating.
+#ifdef __aarch64__
+#define PRECISE_HALF_CONVERSION PRECISE_INLINE
+#else
+#define PRECISE_HALF_CONVERSION inline __attribute__((noinline))
+#endif
+
+PRECISE_HALF_CONVERSION Floats load_halves(const Half* from) {
 #ifdef __aarch64__
   return vcvt_f32_f16(load_unaligned<float16x4_t>(from));
 #else
@@ -46,7 +53,7 @@ PRECISE_INLINE Floats load_halves(const Half* from) {
 #endif
 }
 
-PRECISE_INLINE void store_halves(Half* to, Floats values) {
+PRECISE_HALF_CONVERSION void store_halves(Half* to, Floats values) {
 #ifdef __aarch64__
   store_unaligned(to, vcvt_f16_f32(values));
 #else

@@ -46,11 +46,6 @@ PRECISE_INLINE V in_register(V value) {
   return value;
 }
 
-// Makes the compiler load again what it has loaded before, rather than run out of registers.
-PRECISE_INLINE void forget_loads() {
-  asm volatile("" ::: "memory");
-}
-
 // Lane i of the result is lane kPick(i, lanes) of the concatenation of `first` and `second`.
 template <int (*kPick)(int, int), class V, int... kLane>
 PRECISE_INLINE V shuffle(V first, V second, std::integer_sequence<int, kLane...>) {
