@@ -141,6 +141,22 @@ def test_cast_is_fused_unless_it_takes_float64_to_16_bits():
     assert_same_bits(actual[0], oracle.round_once(oracle.exact(x * 2), BF16))
 
 
+def test_rotary_is_fused_only_where_x_needs_no_conversion():
+    def function(x, cos, sin):
+        return [
+            precise.rotary((x * 2).transpose(1, 2), cos, sin),
+            precise.rotary(x.double(), cos[:, None], sin[0]) * 4,
+            precise.rotary(x * 4, cos[0, :3], sin[0, :3]),
+            precise.rotary(x * 8, cos[0], sin[0], interleaved=True),
+            precise.rotary(x * 16, cos[0].double(), sin[0]),
+        ]
+
+    tensors = with_special_values(2, 5, 3, 32, dtype=F32), *torch.randn(2, 5, 16)
+    actual, kernels = compiled_run(function, *tensors, dynamic=True)
+    assert kernels == ["rotary"] * 3
+    assert_same_results(actual, function(*tensors))
+
+
 def test_an_op_with_nothing_to_fuse_with_keeps_its_kernel():
     x, weight = torch.randn(2, 8, 8)
     assert compiled_run(lambda x: precise.srelu(x @ weight) @ weight, x)[1] == ["srelu"]

@@ -73,6 +73,9 @@ FULL = [
     case((512, 576), bfloat16),
     case((65536, 64), bfloat16),
     Case("compiled rms_norm(x + skip)", "", USUAL, bfloat16, fused_rivals, traffic=None),
+    Case(
+        "compiled rms_norm(x + skip)", "to bfloat16", USUAL, float32, fused_rivals, (FORWARD,), None
+    ),
 ]
 GPU = [
     case(past_the_cache((1, size), dtype), dtype, Target(FORWARD, "copy", 1.18))  # 85% of its rate

@@ -61,6 +61,11 @@ def fused_rivals(x: Tensor) -> dict[str, Rival]:
     }
 
 
+def fused(dtype: torch.dtype) -> Case:
+    op = "compiled rotary(x * a)"
+    return Case(op, "float32 tables", USUAL, dtype, fused_rivals, (FORWARD,), None)
+
+
 USUAL = 1, 4096, 12, 128
 HEADS_OF_72 = 1, 4096, 16, 72
 PAIRINGS = "halves", "interleaved"
@@ -73,9 +78,7 @@ FULL = [
     case("halves, float32 tables", USUAL, bfloat16),
     case("halves, learned tables", USUAL, bfloat16),
     case("halves", HEADS_OF_72, bfloat16),
-    Case(
-        "compiled rotary(x * a)", "float32 tables", USUAL, bfloat16, fused_rivals, (FORWARD,), None
-    ),
+    *map(fused, (bfloat16, float32)),
 ]
 GPU = [
     case(layout, past_the_cache(shape, bfloat16), bfloat16, is_headline=i < len(PAIRINGS))

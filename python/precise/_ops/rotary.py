@@ -73,6 +73,25 @@ def decomposition(
     return laid_out_like(cast.decomposition(y, out_dtype), x)
 
 
+def _fused(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool = False,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """One elementwise expression, since Inductor gives a concatenation loops of its own."""
+    out_dtype = out_dtype or x.dtype
+    is_wide = x.dtype == out_dtype == arithmetic_dtype(x.dtype, cos.dtype, sin.dtype)
+    if interleaved or not is_wide or x.shape[-1] != 2 * cos.shape[-1]:
+        return NotImplemented  # The kernel converts and gathers faster.
+    halves = x.unflatten(-1, (2, cos.shape[-1]))
+    signs = torch.arange(-1, 2, 2, dtype=x.dtype, device=x.device)[:, None]
+    cos, sin = (table.to(x.dtype).unsqueeze(-2) for table in (cos, sin))
+    return laid_out_like((halves * cos + halves.flip(-2) * sin * signs).flatten(-2), x)
+
+
 def _backward_decomposition(
     grad_output: Tensor,
     x: Tensor | None,
@@ -176,6 +195,7 @@ OPS = [
         check=_check,
         batching=_batch,
         sharding=_shard,
+        fused=_fused,
     ),
     Op(
         "rotary_backward(Tensor grad_output, Tensor? x, Tensor cos, Tensor sin, bool interleaved, "
