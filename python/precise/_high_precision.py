@@ -178,7 +178,8 @@ def _call(
 
 def _is_function_forward(args: tuple[Any, ...]) -> bool:
     """Whether `args` start with the `ctx` of an autograd.Function that has no results yet."""
-    return bool(args) and isinstance(args[0], BackwardCFunction) and not args[0]._input_metadata
+    is_ctx = bool(args) and isinstance(args[0], BackwardCFunction)
+    return is_ctx and not args[0]._input_metadata
 
 
 def _refuse_second_derivative(grads: Any) -> None:

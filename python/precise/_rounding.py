@@ -34,6 +34,12 @@ def convert(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return (functional.cast if _native.is_loaded() else reference.cast)(tensor, dtype)
 
 
+def at_least(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor` in `dtype`, unless it is wider or not floating."""
+    is_narrower = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return convert(tensor, dtype) if is_narrower else tensor
+
+
 def widen_all(
     caller: str, value: Any, dtype: torch.dtype
 ) -> tuple[Any, list[tuple[Tensor, Tensor]]]:
@@ -57,7 +63,7 @@ def widen_all(
                     return wide
         elif id(tensor) in by_identity:
             return by_identity[id(tensor)]
-        wide = tensor if tensor.dtype == torch.float64 else convert(tensor, dtype)
+        wide = at_least(tensor, dtype)
         pairs.append((tensor, wide))
         if not torch.compiler.is_compiling():
             by_identity[id(tensor)] = wide

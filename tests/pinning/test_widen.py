@@ -139,6 +139,37 @@ def test_a_module_inside_a_widened_one_stays_wide(order):
     assert_same(precise.unpin(model)(batch()), plain().to(BF16)(batch()))
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_writes_to_inputs_reach_the_caller(mode):
+    class Remember(nn.Module):
+        def forward(self, x, cache):
+            cache["fixed"][0] = x[0]
+            cache["growing"].append(x)
+            cache["steps"] += 1
+            return x * 2
+
+    with mode():
+        x, fixed = torch.ones(1, dtype=BF16), torch.zeros(2, dtype=BF16)
+        cache = {"fixed": fixed, "growing": [x], "steps": 0}
+        assert precise.widen(Remember())(x, cache).item() == 2
+    assert (cache["fixed"] is fixed, fixed.tolist(), cache["steps"]) == (True, [1, 0], 1)
+    assert [item is x for item in cache["growing"]] == [True, True]
+
+
+def test_torch_func():
+    head, x = plain()[1], batch()
+    models = widened()[1], lambda x: head(x.float()).to(BF16)
+    assert_same(*(torch.func.vmap(model)(x) for model in models))
+    assert_same(*(torch.func.grad(lambda x, f=f: f(x).sum())(x) for f in models))
+
+
+def test_a_parametrization_comes_and_goes():
+    layer = precise.widen(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8))).to(BF16)
+    expected = copy.deepcopy(layer)(batch())
+    nn.utils.parametrize.remove_parametrizations(layer, "weight")
+    assert_same(copy.deepcopy(layer)(batch()), expected)
+
+
 def test_a_tied_embedding_is_widened_with_its_head():
     model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
     model[2].weight = model[0].weight
@@ -249,6 +280,7 @@ def test_tracers_that_would_drop_it_are_refused():
     if hasattr(torch.jit, "script"):
         with pytest.raises(RuntimeError, match=r"Use torch\.export"):
             torch.jit.script(widened())
+        assert_same(torch.jit.trace(widened(), batch())(batch()), by_hand(batch()))
 
 
 @pytest.mark.parametrize("selectors", [(), ("1",), (nn.Sequential,), ("1.0.weight",)])

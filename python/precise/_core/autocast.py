@@ -52,8 +52,10 @@ def under(wanted: Sequence[State]) -> Iterator[None]:
 
 def off(tensors: Iterable[Tensor] = ()) -> contextlib.AbstractContextManager[None]:
     """A region without autocast on the CPU, on CUDA and on the devices of `tensors`."""
-    kinds = ["cpu", "cuda", *(k for k in device_types(tensors) if k not in ("cpu", "cuda"))]
-    return under([(kind, False, None) for kind in kinds if torch.is_autocast_enabled(kind)])
+    others = [tensor for tensor in tensors if not (tensor.is_cpu or tensor.is_cuda)]
+    kinds = ["cpu", "cuda", *device_types(others)]
+    wanted = [(kind, False, None) for kind in kinds if torch.is_autocast_enabled(kind)]
+    return under(wanted) if wanted else contextlib.nullcontext()
 
 
 def depth() -> int:

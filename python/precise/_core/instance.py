@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 ATTACHED = "_precise_attached"  # The attribute that holds each feature's data. Never edited.
 
@@ -151,7 +152,7 @@ def _overrides(module: Module, data: Mapping[str, Any]) -> dict[str, _Override]:
         "__reduce_ex__": _reduce_ex,
         "_replicate_for_data_parallel": _replicate_for_data_parallel,
     }
-    if hasattr(type(module), "__deepcopy__"):
+    if hasattr(type_before_parametrizations(module), "__deepcopy__"):
         overrides["__deepcopy__"] = _deepcopy
     for feature in data:
         overrides.update(_features[feature])

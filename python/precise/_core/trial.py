@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 
 from .observer import Observer, written
 from .snapshot import Snapshot
-from .switches import Switches, tool
+from .switches import Switches
 from .undo import Region
 
 # Up to this many bytes, copying a model's tensors costs less than watching its ops for writes.
@@ -100,8 +100,12 @@ class Transaction(Region):
             self._snapshot.restore()
 
 
-@tool
 def all_or_nothing(root: Any, write: Callable[[], object]) -> None:
     """Call `write` in a `Transaction`, for a caller that is not a `tool` itself."""
-    with Transaction(root):
-        write()
+    transaction = Transaction(root)
+    try:
+        with transaction:
+            write()
+    except BaseException:  # See Note [Surviving an interrupt].
+        transaction.close()
+        raise

@@ -228,7 +228,10 @@ def _restore(
     return module
 
 
-_CASTS = {"_apply": _apply, "_load_from_state_dict": _load_from_state_dict}
+_CASTS: dict[str, Callable[..., Any]] = {
+    "_apply": _apply,
+    "_load_from_state_dict": _load_from_state_dict,
+}
 instance.define("follows casts", _CASTS)
 instance.define(
     "pins",

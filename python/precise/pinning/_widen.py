@@ -174,7 +174,7 @@ def _widenings(
 
 def _unwidened_dtypes(modules: Iterable[Module]) -> dict[int, torch.dtype]:
     """By `id`, the dtype that each tensor of the widened `modules` would have had."""
-    dtypes = {}
+    dtypes: dict[int, torch.dtype] = {}
     for module in modules:
         if widening := get_widening(module):
             known = widening.unwidened

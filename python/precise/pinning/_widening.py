@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.nn import Module
 
 from .. import _rounding
 from .._core import autocast
-from .._core.nested import map_tensors, tensors_in
+from .._core.nested import map_tensors, tensors_in, write_back
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,27 +47,48 @@ class Widening:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        kwargs = _rounding.in_order(kwargs, self.keywords)
-        tensors = tensors_in((args, kwargs))
-        (args, kwargs), inputs = _rounding.widen_all("widen", (args, kwargs), self.dtype)
+        is_eager = not torch.compiler.is_compiling()
+        # A lone tensor, as a norm gets, is spared a walk that takes longer than the norm.
+        is_lone = len(args) == 1 and not kwargs and isinstance(args[0], Tensor)
+        in_inference = is_eager and torch.is_inference_mode_enabled()
+        with _counting_writes() if in_inference else contextlib.nullcontext():
+            if is_lone:
+                x = args[0]
+                tensors, wide = [x], ((_rounding.at_least(x, self.dtype),), kwargs)
+                inputs = [(x, wide[0][0])] if x.is_floating_point() else []
+            else:
+                given = args, _rounding.in_order(kwargs, self.keywords)
+                tensors = tensors_in(given)
+                wide, inputs = _rounding.widen_all("widen", given, self.dtype)
+        # What the module writes to its copies, as to a cache, is handed on to the caller.
+        hand_on_items = write_back(given, wide) if is_eager and not is_lone else None
+        versions = [(old, new, new._version) for old, new in inputs if is_eager and new is not old]
+
         default = self._default_dtype(inputs[0][0] if inputs else None)
         with autocast.off(tensors):
-            result = forward(*args, **kwargs)
+            result = forward(*wide[0], **wide[1])
 
-        def narrow(tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
-                return tensor
-            if self.out_dtype is not None:
-                return _rounding.convert(tensor, self.out_dtype)
-            for original, wide in inputs:
-                if tensor is wide:  # Handed through, as masks and position biases are.
-                    return _rounding.convert(tensor, original.dtype)
-            # A result of another dtype was given it by the module, which would have done the same.
-            if default is None or tensor.dtype != self.dtype:
-                return tensor
-            return _rounding.convert(tensor, default)
+        if hand_on_items is not None:
+            hand_on_items()
+        for old, new, version in versions:
+            if new._version != version:
+                old.copy_(_rounding.convert(new, old.dtype))
+        return map_tensors(lambda tensor: self._narrow(tensor, inputs, default), result)
 
-        return map_tensors(narrow, result)
+    def _narrow(
+        self, tensor: Tensor, inputs: list[tuple[Tensor, Tensor]], default: torch.dtype | None
+    ) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        if self.out_dtype is not None:
+            return _rounding.convert(tensor, self.out_dtype)
+        for original, wide in inputs:
+            if tensor is wide:  # Handed through, as masks and position biases are.
+                return _rounding.convert(tensor, original.dtype)
+        # A result of another dtype was given it by the module, which would have done the same.
+        if default is None or tensor.dtype != self.dtype:
+            return tensor
+        return _rounding.convert(tensor, default)
 
     def _default_dtype(self, first: Tensor | None) -> torch.dtype | None:
         if first is None:
@@ -78,3 +100,10 @@ class Widening:
         if self.weight_dtype is not None and self.weight_dtype in _rounding.HALF:
             return self.weight_dtype
         return first.dtype
+
+
+@contextlib.contextmanager
+def _counting_writes() -> Iterator[None]:
+    """A region whose new tensors have a version counter, which those of inference mode lack."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
