@@ -1,6 +1,6 @@
 """`precise.testing.gradcheck` on small kernels with one mistake planted in each backward.
 
-    python benchmarks.gradcheck.faults.py [--million]
+    python benchmarks.gradcheck.faults.py [--million | --many]
 
 Like real kernels, these compute in float32 and round their results once.
 """
@@ -177,7 +177,24 @@ def million_elements() -> None:
             )
 
 
+def many_inputs() -> None:
+    print("| Inputs | Verdict | Calls | CPU time |")
+    print("|---|---|---|---|")
+    generator = torch.Generator().manual_seed(0)
+    for count in (3, 10, 30, 100, 300):
+        inputs = [torch.randn(3, generator=generator).requires_grad_() for _ in range(count)]
+        start = time.process_time()
+        report = gradcheck(lambda *xs: sum(x.sin().sum() for x in xs), inputs)
+        seconds = time.process_time() - start
+        print(f"| {count} | {report.verdict} | {report.calls} | {seconds:.2f} s |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--million", action="store_true", help="count calls on a large input")
-    (million_elements if parser.parse_args().million else planted_faults)()
+    parser.set_defaults(study=planted_faults)
+    for flag, study, text in (
+        ("--million", million_elements, "count calls on a large input"),
+        ("--many", many_inputs, "count calls on many small inputs"),
+    ):
+        parser.add_argument(flag, dest="study", action="store_const", const=study, help=text)
+    parser.parse_args().study()

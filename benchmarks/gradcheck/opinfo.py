@@ -1,6 +1,6 @@
 """How often `precise.testing.gradcheck` is right, on PyTorch's own operators.
 
-    python benchmarks/gradcheck/opinfo.py [--half 1|2] [--stock] [--json FILE]
+    python benchmarks/gradcheck/opinfo.py [--every N] [--stock] [--json FILE]
 
 Operators: every OpInfo with a CPU backward in the dtype, except those that OpInfo itself marks as
 non-deterministic, has to seed, or excuses from its float64 gradient test.
@@ -9,7 +9,7 @@ Samples: one per operator and dtype, drawn with a fixed seed from the operator's
 is eligible if it has 1 to 4,096 dense real elements that require grad, and if the same values in
 float64 give a repeatable, non-empty, finite result and finite gradients.
 
-A checksum of their names splits the operators in two halves, for a shorter run.
+For a shorter run, `--every N` takes one operator in N, chosen by a checksum of its name.
 """
 
 import argparse
@@ -160,8 +160,8 @@ def _case(op: Any, sample: Any, dtype: torch.dtype) -> Case | None:
     return Case(op.full_name, fn, inputs, exact, scale_error) if eligible else None
 
 
-def half_of(name: str) -> int:
-    return 1 + zlib.crc32(name.encode()) % 2
+def _checksum(text: str) -> int:
+    return zlib.crc32(text.encode())
 
 
 def operators(dtype: torch.dtype) -> list[Any]:
@@ -188,7 +188,7 @@ def operators(dtype: torch.dtype) -> list[Any]:
 
 
 def draw(op: Any, dtype: torch.dtype, seed: int = 0) -> Case | None:
-    key = zlib.crc32(f"{op.full_name} {dtype} {seed}".encode())
+    key = _checksum(f"{op.full_name} {dtype} {seed}")
     torch.manual_seed(key)
     stream = op.sample_inputs("cpu", dtype, requires_grad=True, set_seed=False)
     samples = list(itertools.islice(stream, FIRST_SAMPLES))
@@ -284,7 +284,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--half", type=int, choices=[1, 2], help="default: both")
+    parser.add_argument("--every", type=int, default=1, help="take one operator in this many")
     names = [str(dtype).removeprefix("torch.") for dtype in SCALE_ERRORS]
     parser.add_argument("--dtype", nargs="+", choices=names, default=names)
     parser.add_argument("--seed", type=int, default=0, help="draws other samples and values")
@@ -295,7 +295,7 @@ def main() -> None:
 
     results = {}
     for dtype in [getattr(torch, name) for name in args.dtype]:
-        chosen = [op for op in operators(dtype) if args.half in (None, half_of(op.full_name))]
+        chosen = [op for op in operators(dtype) if _checksum(op.full_name) % args.every == 0]
         cases = [case for op in chosen if (case := draw(op, dtype, args.seed))]
         options = best_stock_options(cases) if args.stock else None
         print(f"{dtype}: {len(cases)} of {len(chosen)} operators have a sample; stock: {options}")

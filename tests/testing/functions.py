@@ -13,6 +13,11 @@ ERRORS = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.2}
 dtypes = pytest.mark.parametrize("dtype", ERRORS, ids=str)
 
 
+# For the costly tests. Float16 lies between the other two, in precision and in what is asked of it.
+DTYPES = [torch.float32, pytest.param(torch.float16, marks=pytest.mark.slow), torch.bfloat16]
+outer_dtypes = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
 oracles = pytest.mark.parametrize("with_reference", [False, True], ids=["differences", "reference"])
 
 

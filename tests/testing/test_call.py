@@ -101,7 +101,7 @@ def test_sparse_gradients():
     ],
     ids=["no_grad", "inference_mode", "autocast", "default_device"],
 )
-@pytest.mark.parametrize("rows", [2, 100])
+@pytest.mark.parametrize("rows", [2, pytest.param(100, marks=pytest.mark.slow)])
 def test_ambient_modes(context, rows):
     inputs = randn(rows, 3), randn(3, 2, seed=1)
     with context():

@@ -15,6 +15,7 @@ from testing.functions import (
     check,
     dtypes,
     oracles,
+    outer_dtypes,
     randn,
     scaled,
     tampered,
@@ -22,7 +23,7 @@ from testing.functions import (
 )
 
 
-@dtypes
+@outer_dtypes
 @pytest.mark.parametrize("shape", [(3, 5), (20, 31)], ids=["jacobian", "probes"])
 @pytest.mark.parametrize("name", SMOOTH)
 def test_right_passes_and_scaled_fails(name, shape, dtype):
@@ -87,7 +88,7 @@ def test_catches_what_loosened_stock_tolerances_pass():
     assert check(wrong, x).verdict == "fail"
 
 
-@dtypes
+@outer_dtypes
 @oracles
 @pytest.mark.parametrize("name", FAULTS)
 def test_planted_faults(name, with_reference, dtype):
@@ -98,7 +99,7 @@ def test_planted_faults(name, with_reference, dtype):
     assert check(kernel(fault.forward, fault.wrong), inputs, reference=reference).verdict == "fail"
 
 
-@dtypes
+@outer_dtypes
 @pytest.mark.parametrize("index", [0, 1234, -1])
 def test_one_wrong_element_of_a_large_input_is_located(index, dtype):
     x = randn(5000, dtype=dtype).detach().index_fill(0, torch.tensor(index), 0.9).requires_grad_()
@@ -140,7 +141,9 @@ def test_an_all_zero_backward_on_1000_elements(fn, dtype):
 
 
 @oracles
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(k, marks=pytest.mark.slow) for k in range(1, 5))]
+)
 @pytest.mark.parametrize("name", SHARED_TERMS)
 def test_a_dropped_term_that_576_elements_share(name, seed, with_reference):
     fault = SHARED_TERMS[name]

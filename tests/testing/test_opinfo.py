@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 
+from testing.functions import outer_dtypes
+
 pytest.importorskip("expecttest")  # torch's operator database imports it.
 
 OPERATORS = 8
@@ -12,7 +14,7 @@ PASS_RATES = {torch.float32: 0.97, torch.float16: 0.9, torch.bfloat16: 0.8}
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dtype", PASS_RATES, ids=str)
+@outer_dtypes
 def test_a_seeded_subset_of_torchs_operators(dtype):
     from benchmarks.gradcheck import opinfo as study
 

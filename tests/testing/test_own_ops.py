@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import precise
-
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+from testing.functions import outer_dtypes
 
 
 def leaves(dtype, *shapes):
@@ -22,11 +21,13 @@ def arguments(name, dtype, parameter_dtype, rows):
         return x, *leaves(parameter_dtype, (2,), (rows, 2))
     if name == "linear":
         return x, *leaves(parameter_dtype, (3, 4), (3,))
+    if name == "rms_norm":
+        return x, *leaves(parameter_dtype, (4,)), 1e-5
     return leaves(parameter_dtype, (rows, 4))[0], dtype
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["srelu", "rotary", "linear", "cast"])
+@outer_dtypes
+@pytest.mark.parametrize("name", ["srelu", "rotary", "linear", "rms_norm", "cast"])
 class TestOps:
     @pytest.mark.parametrize("rows", [5, 70], ids=["jacobian", "probes"])
     def test_against_finite_differences(self, name, dtype, rows):
@@ -47,7 +48,7 @@ class TestOps:
         )
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@outer_dtypes
 @pytest.mark.parametrize("reference", [None, precise.reference.srelu])
 def test_the_srelu_module(reference, dtype):
     report = precise.testing.gradcheck(
