@@ -1,6 +1,6 @@
 """CPU time and peak memory of `precise.audit`, as ratios to one forward pass.
 
-    python -m benchmarks.audit [--tokens 256] [--repeats 1] [--jitter] [--cases float32 ...]
+    python -m benchmarks.audit [--tokens 128] [--repeats 1] [--jitter] [--cases float32 ...]
 
 Needs transformers, and Linux for the memory figures. Each case is set against a forward pass under
 `no_grad` in the narrowest dtype that it runs. Memory is the peak above the loaded model. Each side
@@ -74,7 +74,7 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument(
         "--jitter",

@@ -108,6 +108,14 @@ class TestOverflow:
         sigmoid = Fn(lambda m, x: 1 / (1 + (-x).exp()))
         assert codes(precise.audit(sigmoid, torch.linspace(-15, 15, 64)[None], cast_to=F16)) == []
 
+    def test_an_input(self):
+        model = nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4))
+        x = torch.tensor([[1e5, 0, 0, 0]])
+        report = precise.audit(model, x, cast_to=F16)
+        assert codes(report) == [("overflow", "")]
+        exact = model(x)
+        assert relative_error(report.findings[0].apply(model).half()(x), exact) < 4 * 2**-11
+
     def test_a_weight(self):
         model, x = linear(torch.tensor([[1e5, 1.0]])), torch.ones(4, 2)
         mend(model, x, cast_to=F16, expected=[("rounded-constant", "weight")])
@@ -162,6 +170,22 @@ class TestChoices:
         x = torch.randn(256, 32)
         mend(model, x, cast_to=BF16, expected=[("rounded-constant", "bias")])
         assert torch.equal(model.to(BF16).bias, bias)
+
+    @pytest.mark.parametrize(
+        "choose", [lambda m, s: s.topk(4)[1], lambda m, s: s.argsort()[:, -4:]]
+    )
+    def test_a_child_that_chooses(self, choose):
+        bias = torch.linspace(6.82, 7.06, 64)
+        model = Fn(lambda m, x: m.choose(x.sigmoid() + m.bias), choose=Fn(choose), bias=bias)
+        mend(model, torch.randn(256, 64), cast_to=BF16, expected=[("rounded-constant", "bias")])
+
+    def test_a_sibling_that_converts(self):
+        model = nn.Sequential(Fn(lambda m, x: x + 1000), Fn(lambda m, x: x.long()))
+        mend(model, torch.arange(8).to(BF16), expected=[("drift", "1")])
+
+    def test_an_ordinary_sort(self):
+        model = Fn(lambda m, x: x.softmax(-1).argsort())
+        assert codes(precise.audit(model, torch.randn(32, 512).to(BF16))) == []
 
     def test_an_ordinary_router(self):
         def route(m, x):
@@ -233,7 +257,12 @@ class TestConstants:
         mend(model, torch.randn(4, 8), cast_to=F16, expected=[("unfit-constant", "")])
 
     @pytest.mark.parametrize(
-        "fn", [lambda m, x: nn.functional.normalize(x), lambda m, x: x / (x.sum() + 1e-8)]
+        "fn",
+        [
+            lambda m, x: nn.functional.normalize(x),
+            lambda m, x: x / (x.sum() + 1e-8),
+            lambda m, x: torch.cosine_similarity(x, x),
+        ],
     )
     def test_too_small(self, fn):
         report = mend(Fn(fn), torch.zeros(2, 4, dtype=F16), expected=[("non-finite", "")])

@@ -91,6 +91,20 @@ def test_a_model_that_cannot_run_in_float32():
     assert (report.error, report.output_error) == (None, None)
 
 
+def test_a_model_that_cannot_be_cast_says_so():
+    report = precise.audit(Fn(lambda m, x: torch.linalg.inv(x)), torch.eye(2), cast_to=BF16)
+    assert (report.error, report.output_error) == (None, None)
+    assert "linalg" in report.raised_after_cast.op
+    assert "The cast model raised an exception" in str(report)
+
+
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode():
+        model = mlp()
+    assert precise.audit(model, torch.randn(4, 16), cast_to=BF16).output_error > 0
+    assert model[0].weight.dtype == torch.float32
+
+
 def test_inputs_keep_their_layout():
     assert precise.audit(Fn(lambda m, x: x.view(-1)), torch.randn(4, 8)[:, :4]).error is not None
     strides = set()

@@ -17,6 +17,8 @@ _CHOICES = {
     *("argmax", "argmin", "bucketize", "eq", "ge", "gt", "kthvalue", "le", "lt", "max", "median"),
     *("min", "ne", "searchsorted", "sort", "topk"),
 }
+_END = 16  # An end of a sorted list is one part in this many.
+_ENOUGH = 1024  # The elements that the ends need, for their share not to be a matter of chance.
 
 
 def choice_of(call: Call, returned: object) -> Tensor | None:
@@ -42,10 +44,21 @@ def count_differences(call: Call, first: Tensor, second: Tensor) -> float:
     if call.name not in ("topk", "sort") or first.ndim == 0:
         return float((first != second).sum())
     first, second = (t.movedim(call.arguments["dim"], -1) for t in (first, second))
-    if call.name == "sort":  # A long list always has ties, so count how far elements have moved.
-        moved = (first.argsort() - second.argsort()).abs().sum()
-        return float(moved) / max(first.size(-1) - 1, 1)
-    both = torch.cat([first, second], -1).sort().values  # The order of those chosen is no matter.
+    if call.name == "topk":
+        return _not_shared(first, second)
+    # A long list always has ties, so count how far its elements have moved.
+    length = first.size(-1)
+    moved = float((first.argsort() - second.argsort()).abs().sum()) / max(length - 1, 1)
+    if length < _END or first.numel() < _END * _ENOUGH:
+        return moved
+    # A sort often stands for a `topk`, and then only one of its ends matters.
+    ends = slice(length // _END), slice(-(length // _END), None)
+    return max(moved, *(_END * _not_shared(first[..., end], second[..., end]) for end in ends))
+
+
+def _not_shared(first: Tensor, second: Tensor) -> float:
+    """How many indices of `first` are not in the same row of `second`, in any order."""
+    both = torch.cat([first, second], -1).sort().values
     return float(first.numel() - (both.diff() == 0).sum())
 
 

@@ -127,6 +127,10 @@ class Replay:
             is_fresh = not any(map(self._shadow, call.operands))
             shadow.is_table |= is_fresh or result.numel() <= _SMALL
 
+    def knows(self, tensors: list[Tensor]) -> bool:
+        """Whether any of `tensors` has a shadow."""
+        return any(map(self._shadow, numeric(tensors)))
+
     def exact(self, tensor: Tensor) -> Tensor:
         """The replay's values for `tensor`, which are its own if it has no shadow."""
         return self._value(tensor, EXACT)

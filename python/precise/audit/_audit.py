@@ -111,13 +111,13 @@ def _examine(subject: Subject, cast_to: torch.dtype | None) -> Report:
             errors.setdefault(site, {}).update((k, v) for k, v in harms.items() if k != site[0])
 
     last = runs[-1]
-    if not any(run.tracer.has_narrowed for run in runs):
-        is_measured = last.outputs and (cast_to is None or last is not given)
-        reference = _output.Reference(Ranges(set()), 0.0 if is_measured else None)
+    if last is given and not given.tracer.has_narrowed:
+        is_measured = given.outputs and cast_to is None
+        reference = _output.Reference(Ranges(), 0.0 if is_measured else None)
     elif can_alter:
         reference = _output.reference(subject, last)
     else:
-        reference = _output.Reference(Ranges(set()))
+        reference = _output.Reference(Ranges())
     if cast_to and last is not given:
         findings = findings + _new_after_cast(given, last, reference.ranges, cast_to)
 
@@ -129,33 +129,39 @@ def _examine(subject: Subject, cast_to: torch.dtype | None) -> Report:
         return [run(steps) for run in reruns]
 
     remedies = Remedies(subject.model, runs, reference.ranges)
-    raised = None
-    if failure := given.failure:
-        where = failure.where or ""
-        raised = Raised(failure.error, where, failure.op, failure.operands, failure.in_backward)
     return Report(
         remedies.find(_in_order(findings), rerun if can_alter else None),
         list(given.tracer.rows.values()),
         autocast.enabled(),
-        raised,
+        _raised(given),
         reference.error,
         _output.sources(subject, errors, reference),
         last.lost_updates,
+        _raised(last) if last is not given else None,
     )
+
+
+def _raised(run: Run) -> Raised | None:
+    if (failure := run.failure) is None:
+        return None
+    where = failure.where or ""
+    return Raised(failure.error, where, failure.op, failure.operands, failure.in_backward)
 
 
 def _new_after_cast(given: Run, cast: Run, ranges: Ranges, dtype: torch.dtype) -> list[Finding]:
     """The findings of the cast run that the first run has not explained."""
     constants = [f.where for f in given.findings if f.code == "rounded-constant"]
-    explained = given.tracer.constants.harmed | set(map(parent, constants))
+    explained = given.tracer.judge.constants.harmed | set(map(parent, constants))
     overflows = []
     # Large values that do no harm, such as the exponential in a sigmoid, are no finding.
     if cast.failure or any(f.code in ("non-finite", "drift") for f in cast.findings):
         overflows = [
-            _findings.overflow(name, seen.op, seen.own)
+            _findings.overflow(name, f"The result of {seen.op}", seen.own)
             for name, seen in ranges.of.items()
             if seen.own > LIMIT and name not in explained
         ]
+        if dtype == torch.float16 and (size := ranges.of[""].inputs) > LIMIT:
+            return [_findings.overflow("", "An input", size), *overflows]  # It was left wide.
     explained |= {finding.where for finding in overflows}
     effects = ("cast", "drift", "non-finite")
     return overflows + [

@@ -183,11 +183,11 @@ def unfit_constant(where: str, seen: Constant) -> Finding:
     return Finding("unfit-constant", where, message, fix)
 
 
-def overflow(where: str, op: str, peak: float) -> Finding:
+def overflow(where: str, what: str, peak: float) -> Finding:
     return Finding(
         "overflow",
         where,
-        f"{op} gives values up to {_size(peak)}, and float16 ends at 65,504.",
+        f"{what} has values up to {_size(peak)}, and float16 ends at 65,504.",
         "Use bfloat16, or scale the values down.",
     )
 

@@ -46,7 +46,9 @@ class Reference:
 
 def reference(subject: Subject, run: Run) -> Reference:
     """Run the model in float32 arithmetic, and compare `run` with that."""
-    found, sites = Reference(Ranges(run.tracer.float16_ops)), Sites()
+    ops, rows = run.tracer.float16_ops, run.tracer.rows.values()
+    uses_float16 = ops or any(torch.float16 in (*row.inputs, *row.held) for row in rows)
+    found, sites = Reference(Ranges(ops if uses_float16 else None)), Sites()
 
     def enter(name: str, caller: str | None, inputs: Inputs) -> None:
         found.ranges.enter(name, tensors_in(inputs))

@@ -66,6 +66,8 @@ def unfit_constant(call: Call, dtype: torch.dtype) -> Constant | None:
     """A number among the arguments of `call` that is infinite or zero in `dtype`."""
     limits = torch.finfo(dtype)
     for name, value in call.arguments.items():
+        if isinstance(value, Tensor) and value.ndim == 0 and value.dtype.itemsize > dtype.itemsize:
+            value = value.item() if numeric([value]) and not call.is_cast else None
         if isinstance(value, (int, float)) and name not in _SETTINGS:
             vanishes = 0 < abs(value) <= limits.smallest_normal * limits.eps / 2
             if vanishes or limits.max < abs(value) < math.inf:

@@ -41,24 +41,24 @@ class Range:
 
 
 class Ranges:
-    """A `Range` for each module. `float16_ops` are those of the real run."""
+    """A `Range` for each module. `float16_ops` are those of the real run, if it used float16."""
 
-    def __init__(self, float16_ops: set[Site]) -> None:
+    def __init__(self, float16_ops: set[Site] | None = None) -> None:
         self.of: dict[str, Range] = collections.defaultdict(Range)
         self._float16_ops = float16_ops
 
     def enter(self, module: str, inputs: Iterable[Tensor]) -> None:
-        if self._float16_ops:
+        if self._float16_ops is not None:
             self.of[module].inputs = max(self.of[module].inputs, magnitude(*inputs))
 
     def leave(self, module: str, outputs: list[Tensor]) -> None:
         seen = self.of[module]
         seen.is_broken |= health(outputs) == Health.BROKEN
-        if self._float16_ops:
+        if self._float16_ops is not None:
             seen.outputs = max(seen.outputs, magnitude(*outputs))
 
     def op(self, site: Site, call: Call, results: list[Tensor]) -> None:
-        if site in self._float16_ops and (size := magnitude(*results)) > CLOSE:
+        if site in (self._float16_ops or ()) and (size := magnitude(*results)) > CLOSE:
             seen = self.of[site[0]]
             operands = [t for t in call.operands if not any(t is r for r in results)]
             seen.grows |= magnitude(*operands) <= CLOSE

@@ -75,3 +75,4 @@ class Record:
     output_error: float | None = None
     sources: tuple[Source, ...] = ()
     lost_updates: dict[str, float] | None = None
+    raised_after_cast: Raised | None = None

@@ -28,7 +28,10 @@ _ABOUT_TENSORS = {"lost-update", "rounded-constant"}
 _ABOUT_RANGE = {"non-finite", "overflow", "unfit-constant"}
 _SIDE_EFFECTS = {"non-finite", "promotion"}  # Of a fix that changes the dtype of a result.
 # What a fault turns into if it is not wholly cured. A traced run sees an overflow only by these.
-_EFFECTS = {"overflow": ("non-finite", "drift"), "unfit-constant": ("non-finite",)}
+_EFFECTS = {
+    "overflow": ("dtype-mismatch", "non-finite", "drift"),
+    "unfit-constant": ("non-finite",),
+}
 _REPAIRS = 2
 _MOST_SIBLINGS = 16  # More are a list of like things, and comparing them all would be quadratic.
 
@@ -93,7 +96,7 @@ class Remedies:
             for finding in ladder.findings
         }
         for run in self._runs:
-            for where, name in run.tracer.infinite.items():
+            for where, name in run.tracer.judge.infinite.items():
                 fixes["non-finite", where] = Code.of(self._widening([where]), reload=name)
         return [dataclasses.replace(f, fix=fixes.get((f.code, f.where), f.fix)) for f in findings]
 
@@ -126,11 +129,14 @@ class Remedies:
         return pins or suspects or failed or (ladders if raised else [])
 
     def _ladders(self, findings: list[Finding]) -> list[_Ladder]:
-        hopeless = {(f.code, f.where) for run in self._runs for f in run.tracer.hopeless}
-        about_tensors, about_modules, overflowing = [], [], []
+        hopeless = {where for run in self._runs for where in run.tracer.judge.hopeless}
+        has_narrowed = any(run.tracer.has_narrowed for run in self._runs)
+        about_tensors: list[Finding] = []
+        about_modules: list[Finding] = []
+        overflowing: list[Finding] = []
         for finding in findings:
             seen = self._ranges[finding.where]
-            if (finding.code, finding.where) in hopeless:
+            if finding.code == "non-finite" and (finding.where in hopeless or not has_narrowed):
                 continue
             if finding.code in _ABOUT_TENSORS and "precise.optim" not in finding.fix:
                 about_tensors.append(finding)
@@ -166,11 +172,13 @@ class Remedies:
 
     def _for_modules(self, findings: list[Finding]) -> Iterator[tuple[Step, ...]]:
         names = [finding.where for finding in findings]
-        in_float32 = {name for run in self._runs for name in run.tracer.drifts_in_float32}
+        in_float32 = {name for run in self._runs for name in run.tracer.judge.drifts_in_float32}
         if in_float32.issuperset(names) and findings[0].code == "drift":
             yield self._widening(names, dtype=torch.float64)
             return
         yield self._widening(names)
+        if any(run.tracer.chooses_for_others.intersection(names) for run in self._runs):
+            yield self._widening(map(parent, names))
         if findings[0].code in _ABOUT_RANGE:  # The result itself may not fit.
             yield from self._with_repairs([], names)
 

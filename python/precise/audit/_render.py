@@ -115,6 +115,7 @@ def _summary(report: Record) -> str:
         f"Audit of {report.modules[0].type}: {counted(len(report.findings), 'finding')} in "
         f"{counted(len(report.modules), 'module')}. Autocast: {', '.join(states) or 'off'}."
         + (" The model raised an exception." if report.raised else "")
+        + (" The cast model raised an exception." if report.raised_after_cast else "")
     )
 
 
@@ -150,11 +151,12 @@ def _findings(report: Record, fold: bool) -> list[tuple[list[tuple[str, str]], s
 
 
 def _failure(report: Record) -> list[str]:
-    if (raised := report.raised) is None:
+    if (raised := report.raised or report.raised_after_cast) is None:
         return []
     place = f"{'the backward of ' if raised.in_backward else ''}{_folding.label([raised.where])}"
     lines = [
-        f"Raised in {place}{f', by {raised.op}' if raised.op else ''}",
+        f"Raised in {place}{f', by {raised.op}' if raised.op else ''}"
+        + ("" if report.raised else ", after the cast"),
         exception(raised.error),
     ]
     explained = any(f.code.endswith(("-mismatch", "unfit-constant")) for f in report.findings)

@@ -31,6 +31,7 @@ class Report(Record):
             `cast_to`, that of the cast model. None if either run failed.
         sources: The largest sources of `output_error`, each a `(where, error)`, the largest first.
         lost_updates: With an optimizer, the share of each parameter's next update that is lost.
+        raised_after_cast: With `cast_to`, where the cast model failed, or None.
     """
 
     @property
@@ -44,14 +45,12 @@ class Report(Record):
 
     def to_json(self) -> str:
         """The whole report, unfolded, as strict JSON. An infinite error is the string `"inf"`."""
-        raised = None
-        if self.raised:
-            raised = {**vars(self.raised), "error": _render.exception(self.raised.error)}
         document = {
             "findings": [dataclasses.asdict(finding) for finding in self.findings],
             "modules": [_row_to_json(row) for row in self.modules],
             "autocast": self.autocast,
-            "raised": raised,
+            "raised": _raised_to_json(self.raised),
+            "raised_after_cast": _raised_to_json(self.raised_after_cast),
             "output_error": _number(self.output_error),
             "sources": [{"where": s.where, "error": _number(s.error)} for s in self.sources],
             "lost_updates": self.lost_updates,
@@ -75,6 +74,10 @@ def _row_to_json(row: Row) -> dict[str, Any]:
         "casts": [{**cast._asdict(), "count": count} for cast, count in row.casts.items()],
         "error": _number(row.error),
     }
+
+
+def _raised_to_json(raised: Raised | None) -> dict[str, Any] | None:
+    return {**vars(raised), "error": _render.exception(raised.error)} if raised else None
 
 
 def _number(error: float | None) -> float | str | None:

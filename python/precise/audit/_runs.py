@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import traceback
 from collections.abc import Sequence
@@ -89,10 +90,13 @@ def _run(
         return tensor
 
     with subject.afresh(subject.backward, prepare) as inputs:
-        for step in steps:
-            step.apply(model)
-        if cast_to:
-            model.to(cast_to)
+        # Weights that were made in inference mode can be given new values only there.
+        is_inference = any(p.is_inference() for p in model.parameters())
+        with torch.inference_mode() if is_inference else contextlib.nullcontext():
+            for step in steps:
+                step.apply(model)
+            if cast_to:
+                model.to(cast_to)
         inventory = Inventory(model)
         constants = Constants(model, inventory, lanes_for)
         on_draw = subject.draws.record if is_first else subject.draws.player()
@@ -110,7 +114,7 @@ def _run(
         run = Run(tracer, lost_pins(model), outputs, None)
         if subject.backward and tracer.failure is None:
             _run_backward(subject, run, inventory, roots_of(output))
-        run.findings += [*tracer.findings, *constants.findings()]
+        run.findings += [*tracer.findings, *tracer.judge.findings()]
     if failure := tracer.failure:
         traceback.clear_frames(failure.error.__traceback__)  # They hold activations.
         run.findings += filter(None, [failure.finding()])

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from .._core.batches import copy_inputs
 from .._core.nested import map_tensors, tensors_in
+from .._core.switches import outside_inference
 from .._core.tensors import is_plain
 from .._core.trial import Trial
 from .._trace import Draws
@@ -46,9 +47,8 @@ class Subject:
         self, grad: bool, convert: Callable[[Tensor], Tensor] | None = None
     ) -> Iterator[Inputs]:
         """A region for one run. It gives copies of the inputs, the floating ones converted."""
-        leaves_inference = grad and torch.is_inference_mode_enabled()
         with (
-            torch.inference_mode(False) if leaves_inference else contextlib.nullcontext(),
+            outside_inference() if grad else contextlib.nullcontext(),
             torch.set_grad_enabled(grad),
         ):
             inputs = copy_inputs(self.inputs)

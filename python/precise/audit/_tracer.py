@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from .._core import autocast
 from .._core.nested import tensors_in
-from .._core.tensors import is_plain
+from .._core.tensors import dtype_name, is_plain
 from .._trace import (
     Call,
     FunctionInterceptor,
@@ -34,12 +34,12 @@ from .._trace import (
     source_line,
     watch_modules,
 )
-from . import _autocast, _findings, _limits
+from . import _autocast, _findings
 from ._backward import Backward
 from ._constants import Constants
 from ._failures import Failure
 from ._findings import Finding
-from ._folding import parent
+from ._judge import Judge
 from ._provenance import Provenance
 from ._records import Cast, Row
 from ._sites import Site, Sites
@@ -70,16 +70,14 @@ class Tracer:
 
     Attributes:
         rows: One for each module that ran.
-        findings: All but those of `constants` and `failure`.
+        findings: All but those of `judge` and `failure`.
         failure: What the model raised, or None.
         used: The held tensors that reached an op.
         errors: For each tensor that was handed on, the relative error that its module and each
             rounded held tensor gave it, by their names.
         float16_ops: The ops that had float16 results.
         has_narrowed: Whether any op had a 16-bit operand or result.
-        infinite: For a module, a tensor of its own that a cast has made infinite.
-        hopeless: The findings that no change of dtypes can cure.
-        drifts_in_float32: The modules that drift although they use nothing narrower.
+        chooses_for_others: The modules that make integers of what another module has rounded.
     """
 
     def __init__(
@@ -96,30 +94,26 @@ class Tracer:
         self.errors: dict[Site, dict[str, float]] = {}
         self.float16_ops: set[Site] = set()
         self.has_narrowed = False
-        self.infinite: dict[str, str] = {}
-        self.hopeless: set[Finding] = set()
-        self.drifts_in_float32: set[str] = set()
-        self.constants = constants
+        self.chooses_for_others: set[str] = set()
+        self.judge = Judge(constants)
         self._subject, self._model, self._inventory = subject, subject.model, inventory
         self._on_draw = on_draw
         self._backward = Backward() if subject.backward else None
         self._names = {module: name for name, module in self._model.named_modules()}
         self._frames: list[_Frame] = []
+        self._last_returned: list[Replay] = []
         self._sites = Sites()
         self._callers_autocast = autocast.enabled()
         self._models_devices = autocast.device_types(held.tensor for held in inventory.all)
         self._casts_are_automatic = False
-        self._inputs_are_broken = False
-        self._non_finite_seen = False
         self._wrong_device_seen = False
-        self._drift: dict[str, tuple[float, Finding]] = {}
         # The run bypasses autocast's cache. These say what a run with it would find there.
         self._cached: set[Held] = set()
         self._outdated: set[Held] = set()
 
     def forward(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The model's output, or None with `failure` set."""
-        self._inputs_are_broken = health(tensors_in((args, kwargs))) == Health.BROKEN
+        self.judge.inputs_are_broken = health(tensors_in((args, kwargs))) == Health.BROKEN
         output = None
         with watch_modules(self._model, self._enter, self._leave, self._fail):
             scripted = isinstance(self._model, torch.jit.ScriptModule)
@@ -134,8 +128,7 @@ class Tracer:
                 self.failure = None  # The model has dealt with whatever was raised in it.
                 if scripted:
                     self._leave(self._model, output)
-        self._frames.clear()
-        self.findings += [f for _, f in sorted(self._drift.values(), key=lambda item: -item[0])]
+        self._frames, self._last_returned = [], []
         return output
 
     def backward(self, roots: list[Tensor], leaves: list[Tensor]) -> list[Tensor | None] | None:
@@ -150,7 +143,7 @@ class Tracer:
             failure.where, failure.in_backward = backward.running, True
             return None
         self.failure = None
-        if not (self._non_finite_seen or self._inputs_are_broken):
+        if not (self.judge.has_broken or self.judge.inputs_are_broken):
             self.findings += [backward.non_finite] if backward.non_finite else backward.drift()
         return gradients
 
@@ -166,7 +159,8 @@ class Tracer:
         row.inputs, row.held = _with_dtypes(row.inputs, inputs), _with_dtypes(row.held, held)
         self._check_autocast_device(row.name, [*inputs, *held])
 
-        replay = Replay(self._inventory.find, self.constants.suspects, self.constants.cast_to)
+        constants = self.judge.constants
+        replay = Replay(self._inventory.find, constants.suspects, constants.cast_to)
         if self._frames:
             self._hand_on(inputs, replay, returning=False)
         provenance = Provenance(self._inventory, replay.exact)
@@ -181,9 +175,10 @@ class Tracer:
         caller = self._frames[-2].replay if len(self._frames) > 1 else None
         self._hand_on(outputs, caller, returning=True)
         frame = self._frames.pop()
+        if frame.replay.knows(outputs):
+            self._last_returned = [frame.replay]
         for held, share in frame.updates.lost(frame.replay, frame.provenance):
-            if share > _limits.LOST_SHARE:
-                self.findings.append(_findings.lost_update(held.name, held.tensor.dtype, share))
+            self.judge.update(held, share)
 
     def _fail(self, module: nn.Module, error: Exception) -> None:
         failure, frame = self._failure_of(error), self._frames.pop()
@@ -206,61 +201,21 @@ class Tracer:
             self._backward.claim(tensors, row.name)
         self._use_choices(frame, tensors)
         for tensor in numeric(tensors):
-            self._check_history(frame, tensor, returning)
+            self.judge.history(row.name, tensor, frame.provenance.history(tensor), returning)
             seen, site = frame.replay.measure(tensor), self._sites.handed_on(row.name)
             if seen.error or not row.skipped:
                 row.error = max(row.error or 0.0, seen.error)
             harms = {lane.name: harm for lane, harm in seen.harm.items() if isinstance(lane, Held)}
             if seen.error or harms:
                 self.errors[site] = {row.name: seen.error, **harms}
-            self._judge(row.name, seen, tensor.numel(), tensor)
+            self.judge.values(row.name, seen, tensor)
             if receiver:
                 frame.replay.hand_over(tensor, receiver)
-
-    def _check_history(self, frame: _Frame, tensor: Tensor, returning: bool) -> None:
-        where, history = frame.row.name, frame.provenance.history(tensor)
-        if history.promotion and tensor.element_size() > 2:
-            self.findings.append(_findings.promotion(where, history.promotion))
-        if self._non_finite_seen or not (history.breakage or returning):
-            return
-        found = health([tensor])
-        if history.breakage:  # -inf on its way to a child is taken for a mask.
-            self._non_finite_seen = found >= (Health.MASKED if returning else Health.BROKEN)
-        else:  # From a kernel that the dispatcher does not see.
-            self._non_finite_seen = found == Health.BROKEN and not self._inputs_are_broken
-        if self._non_finite_seen:
-            self.findings.append(_findings.non_finite(where, history.breakage))
-            if not self.has_narrowed or (history.breakage and history.breakage.culprit):
-                self.hopeless.add(self.findings[-1])
-
-    def _judge(self, where: str, seen: Measurement, count: int, result: Tensor | str) -> None:
-        """`result` is the floating tensor that was measured, or the op whose choices were."""
-        op = result if isinstance(result, str) else None
-
-        def is_too_much(error: float, dtype: torch.dtype, is_one_tensors: bool = False) -> bool:
-            if isinstance(result, str):
-                choices = _limits.changed_choices if is_one_tensors else _limits.wrong_choices
-                return error > choices(count, dtype)
-            return error > (_limits.harm if is_one_tensors else _limits.drift)(result, dtype)
-
-        drifts = seen.has_lost_integers or is_too_much(seen.error, seen.coarsest)
-        if drifts and not self._non_finite_seen and seen.error > self._drift.get(where, (0.0,))[0]:
-            self._drift[where] = seen.error, _findings.drift(where, seen, op)
-            if seen.coarsest == torch.float32:
-                self.drifts_in_float32.add(where)
-        cast_to = self.constants.cast_to or torch.float64
-        for lane, harm in seen.harm.items():
-            if isinstance(lane, Rounding):
-                is_explained = self._non_finite_seen or lane.module in self._drift
-                if is_too_much(harm, lane.dtype) and not is_explained:
-                    self.findings.append(_findings.harmful_cast(lane, harm, where, op))
-            elif lane in self.constants.suspects and is_too_much(harm, cast_to, True):
-                self.constants.convict(lane, harm, where, op)
 
     def _use_choices(self, frame: _Frame, tensors: list[Tensor]) -> None:
         for tensor in filter(is_plain, tensors) if frame.unused else ():
             if choice := frame.unused.pop(tensor.untyped_storage(), None):
-                self._judge(frame.row.name, *choice)
+                self.judge.choices(frame.row.name, *choice)
 
     def _check_autocast_device(self, where: str, tensors: list[Tensor]) -> None:
         on, used = autocast.enabled(), autocast.device_types(filter(is_inexact, tensors))
@@ -295,8 +250,8 @@ class Tracer:
             return self._run(call)
         frame = self._frames[-1]
         held = {h for tensor in call.operands if (h := self._inventory.find(tensor))}
-        if not call.name.startswith(_BOUNDS):
-            self._check_first_use(held - self.used)
+        for unseen in () if call.name.startswith(_BOUNDS) else held - self.used:
+            self.judge.held(unseen)
         self.used |= held
         self._use_choices(frame, call.operands)
         frame.updates.before(call)
@@ -304,10 +259,11 @@ class Tracer:
         excuse = None
         if call.written:
             self._outdated |= self._cached & set(map(self._inventory.find, call.written))
-            for other in self._frames:
-                other.replay.settle()
-                if other is not frame:
-                    other.replay.forget(call.written)
+            self._last_returned = []
+            for replay in self._replays():
+                replay.settle()
+                if replay is not frame.replay:
+                    replay.forget(call.written)
             excuse = frame.provenance.excuse(call)
             followed = frame.replay.follow(call, None)
             returned = self._run(call)
@@ -325,12 +281,24 @@ class Tracer:
             self._note_narrowing(frame, call, results)
         if call.is_cast and call.operands[0].dtype != returned.dtype:
             self._note_cast(frame.row, call.operands[0], returned, held)
-        choice = choice_of(call, returned)
-        if choice is not None and (seen := frame.replay.measure_choice(call, choice)):
-            frame.unused[choice.untyped_storage()] = seen, choice.numel(), str(call)
+        if (choice := choice_of(call, returned)) is not None:
+            self._note_choice(frame, call, choice)
             if len(results) == 1:
                 self._use_choices(frame, results)
         return returned
+
+    def _note_choice(self, frame: _Frame, call: Call, choice: Tensor) -> None:
+        """The module that chooses need not be the one that has rounded the values just before."""
+        maker = next((r for r in self._replays() if r.knows(call.operands)), frame.replay)
+        if seen := maker.measure_choice(call, choice):
+            op = f"the conversion to {dtype_name(choice.dtype)}" if call.is_cast else str(call)
+            frame.unused[choice.untyped_storage()] = seen, choice.numel(), op
+            if maker is not frame.replay:
+                self.chooses_for_others.add(frame.row.name)
+
+    def _replays(self) -> list[Replay]:
+        """Those of the running modules, innermost first, and of the last to return a result."""
+        return [frame.replay for frame in reversed(self._frames)] + self._last_returned
 
     def _on_backward_op(self, backward: Backward, call: Call) -> Any:
         if call.is_view:
@@ -350,16 +318,6 @@ class Tracer:
         except Exception as error:
             self._failure_of(error).note_call(call, self._inventory)
             raise
-
-    def _check_first_use(self, tensors: set[Held]) -> None:
-        """An infinite weight or statistic can give results that are finite, and all wrong."""
-        for held in tensors:
-            tensor = held.tensor.detach()
-            if tensor.dtype == torch.float16 and health([tensor]) and tensor.isposinf().any():
-                finding = _findings.non_finite_tensor(parent(held.name), held.name, overflowed=True)
-                self.findings.append(finding)
-                self.hopeless.add(finding)
-                self.infinite.setdefault(finding.where, held.name)
 
     def _note_narrowing(self, frame: _Frame, call: Call, results: list[Tensor]) -> None:
         site = self._sites.op(frame.row.name, call)
