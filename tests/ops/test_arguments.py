@@ -88,6 +88,13 @@ def test_a_cpu_scalar_is_a_parameter_for_any_device():
         assert precise.srelu(x, alpha_r=alpha).is_cuda
 
 
+def test_a_cpu_scalars_gradient_comes_on_xs_device():
+    """That is where fake tensors, and so compiled code, expect it. Autograd then moves it."""
+    x, alpha = torch.ones(3, device="meta"), torch.tensor(0.5)
+    grads = torch.ops.precise.srelu_backward(x, x, *[alpha] * 4, [True] * 5)
+    assert all(grad.is_meta for grad in grads)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("function", [precise.srelu, torch.vmap(precise.srelu, (0, None, None))])
 def test_cpu_scalars_with_x_on_a_gpu(function):

@@ -59,7 +59,7 @@ def aligned(
 def grads(results: Sequence[Any], inputs: Sequence[Any], dims: Dims, size: int) -> Any:
     """Gives each gradient its input's shape, behind the batch dimension."""
     shaped = tuple(
-        None if grad is None else grad.reshape(batched(tensor, dim, size).shape).to(tensor.device)
+        None if grad is None else grad.reshape(batched(tensor, dim, size).shape)
         for grad, tensor, dim in zip(results, inputs, dims, strict=True)
     )
     return shaped, tuple(None if grad is None else 0 for grad in results)

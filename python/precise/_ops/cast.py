@@ -65,7 +65,7 @@ def _fused(x: Tensor, dtype: torch.dtype) -> Tensor:
 def sum_like(terms: Tensor, like: Tensor) -> Tensor:
     """Sums the gradient of an operand that was broadcast, and rounds it once."""
     total = terms.sum().view(like.shape) if like.numel() == 1 else terms.sum_to_size(like.shape)
-    return decomposition(total, like.dtype).to(like.device)
+    return decomposition(total, like.dtype)
 
 
 def _check(x: Tensor, dtype: torch.dtype) -> None:
