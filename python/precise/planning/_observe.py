@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -86,10 +86,14 @@ class Observations:
     )
     loops: set[str] = dataclasses.field(default_factory=set)
 
-    def listen(self, rules: Mapping[str, Rule], plain: Observations | None) -> None:
-        """Note what these rules' modules do. `plain` is of the model without steps."""
+    def listen(
+        self, rules: Mapping[str, Rule], steps: Sequence[Step], plain: Observations | None
+    ) -> None:
+        """Note what the modules of a model with `steps` do. `plain` is of the model without."""
+        widened = tuple(f"{s.where}.".lstrip(".") for s in steps if s.kind == "widen")
         for name, rule in rules.items():
-            rule.make_guard = functools.partial(_Observer, self, plain, name)
+            narrow = plain.narrow_products if plain and not f"{name}.".startswith(widened) else ()
+            rule.make_guard = functools.partial(_Observer, self, plain, narrow, name)
 
     def has_one_product(self, module: str) -> bool:
         return self.product_counts[module] <= {0, 1}
@@ -107,13 +111,14 @@ class _Observer(Listener):
         self,
         seen: Observations,
         plain: Observations | None,
+        narrow: Container[Site],
         module: str,
         rule: Rule,
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> None:
         super().__init__(module, rule)
-        self._seen, self._plain = seen, plain
+        self._seen, self._plain, self._narrow = seen, plain, narrow
         self._weights: set[object] = set()
         self._depth = 0
         seen.most_wide[module] = max(seen.most_wide[module], count_wide(args, kwargs))
@@ -162,7 +167,7 @@ class _Observer(Listener):
             seen.guarded.add(self.module)
         treatment = self.treatment(number)
         is_wide = not any(is_narrow(operand.dtype) for operand in product.operands)
-        if is_wide and treatment is None and plain and site in plain.narrow_products:
+        if is_wide and treatment is None and plain and site in self._narrow:
             why = "an earlier step widens them, and the product should stay on 16 bits"
             label = plain.label(self.module, number)
             seen.repairs[Step("round", self.module, product=label, why=why)] = None

@@ -188,7 +188,8 @@ class Options:
         if kind == "offset":
             tally = self.ledger.products[where, product]
             offset = tally.offset()
-            assert offset is not None and tally.weight is not None
+            assert offset is not None
+            assert tally.weight is not None
             step = dataclasses.replace(
                 step,
                 tensor=tally.weight,

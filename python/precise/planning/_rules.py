@@ -179,9 +179,8 @@ class Guard(TorchFunctionMode):
     def run_op(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if name in self.rule.wide_ops:
             return _ops.run_in_float32(name, func, args, kwargs)
-        if name in _ops.STRICT or name in _ops.STRICT_WRITES or name in FORMS:
-            if "out_dtype" not in kwargs:
-                return _ops.run_strict(name, func, args, kwargs)
+        if name in _NOTICED and "out_dtype" not in kwargs:
+            return _ops.run_strict(name, func, args, kwargs)
         return func(*args, **kwargs)
 
     def run_product(self, product: Product, number: int) -> Any:

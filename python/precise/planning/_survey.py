@@ -367,7 +367,8 @@ class _Survey:
             not product.has_kernel and product.channel(1) is None and operand.dim() == 4
         )
         if is_attention and index:
-            self.ledger.cached |= mask
+            # Float32 operands would copy the cache at each step, at a cost that grows with its length.
+            self.ledger.cached |= mask | wide
             self.ledger.attention.add(site[0])
         peak = extent(operand)[0]
         if index not in product.scalable:

@@ -162,7 +162,7 @@ def _converted(
     runs: Runs, steps: Sequence[Step], plain: Observations | None
 ) -> tuple[nn.Module, Observations]:
     model, seen = twin(runs.model), Observations()
-    seen.listen(convert(model, runs.dtype, steps, {}), plain)
+    seen.listen(convert(model, runs.dtype, steps, {}), steps, plain)
     return model, seen
 
 
