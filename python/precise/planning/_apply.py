@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from .. import pinning
 from .._core.tensors import is_plain
 from .._core.wrapping import get_wrapper, set_wrapper
-from ._rules import Rule, Treatment
+from ._rules import ANY, Rule, Treatment
 from ._steps import Step, fold
 
 _KEY = "plan"
@@ -33,6 +33,9 @@ def convert(
     for name, most in trusted.items():
         if name in rules:
             rules[name].trusted = most
+            # Such a rule would only take off its parent's guard, and its parent has none.
+            if most == ANY and _caller(name, rules) in trusted:
+                set_wrapper(model.get_submodule(name), _KEY, None)
     rules[""].wide_inputs = ()
     # Those for all of a module's products come first, so that a single product inherits them.
     for step in sorted(steps, key=lambda step: step.product is not None):
@@ -159,6 +162,13 @@ def _input_keys(model: nn.Module, name: str) -> tuple[str | int, ...]:
     if name.isdecimal():
         return (int(name),) if Parameter.VAR_POSITIONAL in kinds else ()
     return (name,) if name in parameters or Parameter.VAR_KEYWORD in kinds else ()
+
+
+def _caller(name: str, rules: Mapping[str, Rule]) -> str:
+    """The nearest module above that has a rule."""
+    while (name := name.rpartition(".")[0]) and name not in rules:
+        pass
+    return name
 
 
 def _can_be_called(module: nn.Module | None) -> bool:

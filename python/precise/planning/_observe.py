@@ -67,6 +67,7 @@ class Observations:
         cast_peaks: The largest value that each cast rounded to 16 bits.
         repairs: Steps that the run had to take on the spot.
         widened: The `compute` steps that met a 16-bit value.
+        strict: Modules with a product, or another op that wants one dtype.
         guarded: Modules whose guard had something to do.
         culprit: The innermost module that an exception left.
     """
@@ -77,6 +78,7 @@ class Observations:
     cast_peaks: dict[Site, float] = dataclasses.field(default_factory=dict)
     repairs: dict[Step, None] = dataclasses.field(default_factory=dict)
     widened: set[Step] = dataclasses.field(default_factory=set)
+    strict: set[str] = dataclasses.field(default_factory=set)
     guarded: set[str] = dataclasses.field(default_factory=set)
     culprit: str | None = None
     calls: Counter[str] = dataclasses.field(default_factory=Counter)
@@ -142,8 +144,8 @@ class _Observer(Listener):
         is_cast = _ops.is_cast(name, args, kwargs)
         if name in self.rule.wide_ops and self._would_be_narrow(name, is_cast, args, kwargs):
             self._seen.widened.add(Step("compute", self.module, op=name))
-        if (name in _ops.STRICT or name in _ops.STRICT_WRITES) and _ops.is_mixed(floats):
-            self._seen.guarded.add(self.module)
+        if name in _ops.STRICT or name in _ops.STRICT_WRITES:
+            self._note_strict(floats)
         try:
             result = super().run_op(name, func, args, kwargs)
         except (RuntimeError, TypeError) as error:
@@ -163,8 +165,7 @@ class _Observer(Listener):
 
     def run_product(self, product: Product, number: int) -> Any:
         site, seen, plain = self.site(PRODUCT), self._seen, self._plain
-        if _ops.is_mixed(_ops.floats_in(product.args, product.kwargs)):
-            seen.guarded.add(self.module)
+        self._note_strict(_ops.floats_in(product.args, product.kwargs))
         treatment = self.treatment(number)
         is_wide = not any(is_narrow(operand.dtype) for operand in product.operands)
         if is_wide and treatment is None and plain and site in self._narrow:
@@ -185,6 +186,11 @@ class _Observer(Listener):
                 self._weights.add(weight)
         self._note(site, result, [])
         return result
+
+    def _note_strict(self, operands: Sequence[Tensor]) -> None:
+        self._seen.strict.add(self.module)
+        if _ops.is_mixed(operands):
+            self._seen.guarded.add(self.module)
 
     @staticmethod
     def _would_be_narrow(

@@ -179,7 +179,7 @@ class Options:
             own = {id(tensor) for tensor in tensors_of(module).values()}
             is_whole = own == {id(self._tensors[name]) for name in tensors}
             is_whole = is_whole and all(self._owners[identity] == 1 for identity in own)
-            if is_whole and not any(module.children()) and self._plain.has_one_product(where):
+            if is_whole and not any(module.named_children()) and self._plain.has_one_product(where):
                 return [dataclasses.replace(step, extra_bytes=sum(p.extra_bytes for p in pins))]
             return [*pins, dataclasses.replace(step, kind="operands")]
         if kind == "scale":

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..functional import linear
 from ._ops import floats_in, map_floats
+
+_LINEAR = torch.ops.precise.linear.default
 
 
 class Product:
@@ -56,8 +57,8 @@ class Product:
         return math.isqrt(math.prod(sizes))
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return linear(x, weight, bias, out_dtype=torch.float32)
+def sum_in_float32(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _LINEAR(x, weight, bias, out_dtype=torch.float32)
 
 
 class _Linear(Product):
@@ -71,8 +72,8 @@ class _Linear(Product):
     def sum_wide(self, operands: Sequence[Tensor], bias: Tensor | None) -> Tensor:
         x, weight = operands
         if bias is not None and bias.shape == weight.shape[:1]:
-            return _linear(x, weight, bias)
-        return self.add_bias(_linear(x, weight), bias)
+            return sum_in_float32(x, weight, bias)
+        return self.add_bias(sum_in_float32(x, weight), bias)
 
     def channel(self, operand: int) -> int | None:
         return -1 if operand == 1 and self.has_kernel else None
@@ -95,8 +96,8 @@ class _Matmul(_Linear):
         if right.dim() == 2:
             return super().sum_wide([left, right.t()], bias)
         if right.dim() == 1:
-            return self.add_bias(_linear(left, right[None]).squeeze(-1), bias)
-        return self.add_bias(_linear(right.mT, left).mT.contiguous(), bias)
+            return self.add_bias(sum_in_float32(left, right[None]).squeeze(-1), bias)
+        return self.add_bias(sum_in_float32(right.mT, left).mT.contiguous(), bias)
 
     def channel(self, operand: int) -> int | None:
         if self.operands[operand].dim() != 2:
@@ -165,7 +166,7 @@ class _Einsum(Product):
             matrices.append(moved.reshape(math.prod(rows), math.prod(columns)))
             kept += own
             shape += list(rows)
-        result = _linear(*matrices).view(shape)
+        result = sum_in_float32(*matrices).view(shape)
         return result.permute([kept.index(letter) for letter in self.out])
 
     def channel(self, operand: int) -> int | None:

@@ -27,8 +27,9 @@ from torch.overrides import TorchFunctionMode
 from .._core import autocast
 from .._core.nested import map_tensors
 from . import _ops
-from ._products import FORMS, Product, read_product
+from ._products import FORMS, Product, read_product, sum_in_float32
 
+_LINEAR_FORWARD = nn.Linear.forward
 _NOTICED = {*FORMS, *_ops.STRICT, *_ops.STRICT_WRITES, "multi_head_attention_forward"}
 
 # It hands itself to a mode whole. This copy does not, so that a guard sees the products inside.
@@ -50,9 +51,13 @@ class Treatment:
         # Not a buffer, which `to_empty` would wipe and a cast would round.
         self.offset: Tensor | None = None
 
+    @property
+    def only_widens_result(self) -> bool:
+        return self.wide_result and not (self.wide_operands or self.exponents)
+
     def run(self, product: Product, dtype: torch.dtype) -> Any:
         if self.wide_operands:
-            return self._add_offset(_run_wide(product))
+            return self.add_offset(_run_wide(product))
         operands, total = list(product.operands), 0
         for index, exponent in enumerate(self.exponents[: len(operands)]):
             if exponent and index in product.scalable:
@@ -62,13 +67,13 @@ class Treatment:
         if not (self.wide_result and product.scalable):
             return product.run(operands, None if product.bias is None else product.bias.to(dtype))
         if product.has_kernel and not total:
-            return self._add_offset(product.sum_wide(operands, product.bias))
+            return self.add_offset(product.sum_wide(operands, product.bias))
         run = product.sum_wide if product.has_kernel else product.run
         result = run(operands, None).float()
         result = result * 2.0**-total if total else result
-        return self._add_offset(product.add_bias(result, product.bias))
+        return self.add_offset(product.add_bias(result, product.bias))
 
-    def _add_offset(self, result: Any) -> Any:
+    def add_offset(self, result: Any) -> Any:
         offset = self.offset
         # A branch that planning did not take may have put another product in this one's place.
         if offset is None or not (
@@ -92,6 +97,7 @@ def _run_wide(product: Product) -> Any:
 
 
 ROUND = Treatment()
+ANY = 1000  # The trust in a module whose own ops take any mixture of dtypes.
 
 
 class Rule:
@@ -124,13 +130,33 @@ class Rule:
             if self.wide_inputs is not None:
                 args = [self._convert(key, value) for key, value in enumerate(args)]
                 kwargs = {key: self._convert(key, value) for key, value in kwargs.items()}
-            if self.trusted is not None and count_wide(args, kwargs) <= self.trusted:
+            if len(args) == 1 and self._is_plain_linear(forward):
+                return self._run_linear(args[0], module.weight, module.bias)
+            if self.trusted == ANY or (
+                self.trusted is not None and count_wide(args, kwargs) <= self.trusted
+            ):
                 return forward(*args, **kwargs)
             with Guard(self) if self.make_guard is None else self.make_guard(self, args, kwargs):
                 return forward(*args, **kwargs)
         finally:
             if outer is not None:
                 torch._C._push_on_torch_function_stack(outer)
+
+    def _is_plain_linear(self, forward: Any) -> bool:
+        """Most modules that run are torch's own `Linear`, whose one op needs no guard to find."""
+        return getattr(forward, "func", None) is _LINEAR_FORWARD and self.make_guard is None
+
+    def _run_linear(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
+        """What a guard would do, with the two common cases first."""
+        dtype, treatment = self.dtype, self.products.get(0) or self.products.get(None)
+        if weight.dtype == dtype and (treatment is None or treatment.only_widens_result):
+            if x.dtype == torch.float32:
+                x = x.half() if dtype == torch.float16 else x.bfloat16()
+            if x.dtype == dtype and treatment is not None:
+                return treatment.add_offset(sum_in_float32(x, weight, bias))
+            if x.dtype == dtype and (bias is None or bias.dtype == dtype):
+                return F.linear(x, weight, bias)
+        return Guard(self).handle("linear", F.linear, (x, weight, bias), {})
 
     def _convert(self, key: str | int, value: Any) -> Any:
         if key in (self.wide_inputs or ()):
@@ -139,7 +165,11 @@ class Rule:
 
 
 def count_wide(args: Sequence[Any], kwargs: dict[str, Any]) -> int:
-    return len([t for t in _ops.floats_in(args, kwargs) if t.dtype not in _ops.NARROW])
+    count = 0
+    for value in (*args, *kwargs.values()):
+        for item in value if type(value) is tuple else (value,):
+            count += isinstance(item, Tensor) and item.dtype == torch.float32
+    return count
 
 
 def _take_off_guard() -> Guard | None:

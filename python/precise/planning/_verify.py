@@ -14,11 +14,13 @@ from .._trace import is_narrow
 from ._apply import convert, tensors_of
 from ._observe import PRODUCT, Observations
 from ._options import Options
+from ._rules import ANY
 from ._runs import Crash, Runs, twin
 from ._steps import HEADROOM, Step, fold
 
 _MOST_REPAIRS = 8
-_MANY_OPS = 8  # With fewer, a module gains too little from running unguarded.
+# A module gains enough from running unguarded if it has this many ops, or this many repeats.
+_MANY_OPS, _MANY_REPEATS = 8, 4
 
 
 @dataclasses.dataclass
@@ -147,11 +149,12 @@ class Verifier:
         modules = dict(self._runs.model.named_modules())
         repeats = Counter(map(fold, modules))
         busy = seen.guarded | {step.where for step in steps}
+        # Generation may call a part of the model with float32 inputs that nothing has rounded.
+        busy |= {name for name in seen.strict if not any(modules[name].named_children())}
         return {
-            name: seen.most_wide[name]
+            name: seen.most_wide[name] if name in seen.strict else ANY
             for name, count in seen.calls.items()
-            if count >= _MANY_OPS
-            and repeats[fold(name)] > 1
+            if repeats[fold(name)] >= (2 if count >= _MANY_OPS else _MANY_REPEATS)
             and name not in busy
             and not _has_fast_path(modules[name])
             and all(tensor.dim() < 2 for tensor in modules[name].parameters(recurse=False))
@@ -185,5 +188,6 @@ def _narrow_inputs(
 
 def _has_fast_path(module: nn.Module) -> bool:
     """torch's own layers may go around their children, unless a mode such as a guard is on."""
-    ancestors = type(module).__mro__
-    return any(c.__module__.startswith("torch.nn") and c is not nn.Module for c in ancestors)
+    plain = (nn.Module, nn.Sequential)
+    kinds = [kind for kind in type(module).__mro__ if kind not in plain]
+    return any(module.named_children()) and any(k.__module__.startswith("torch.nn") for k in kinds)
