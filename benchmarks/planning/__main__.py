@@ -99,7 +99,9 @@ def measure(case, dtype, rounds):
     forward, row["forward"] = race(lambda: cast(**batch), lambda: planned(**batch), rounds)
     row["seconds"], row["passes"] = seconds, seconds / max(forward * len(seen), wide_seconds)
     if case.generates:
-        row["decoding"] = race(decoder(cast, batch), decoder(planned, batch), NEW_TOKENS * rounds)[1]
+        row["decoding"] = race(decoder(cast, batch), decoder(planned, batch), NEW_TOKENS * rounds)[
+            1
+        ]
         if model.config.is_encoder_decoder:
             row["same_text"] = greedy(planned, unseen) == greedy(model, unseen)
     return plan, row

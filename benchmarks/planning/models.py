@@ -101,6 +101,8 @@ CASES = {
     "all-MiniLM-L6-v2": Case("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "l2", prose),
     "dinov2-small": Case("facebook/dinov2-small", "AutoModel", "l2", photos),
     "resnet-50": Case("microsoft/resnet-50", "AutoModelForImageClassification", "l2", photos),
-    "whisper-tiny": Case("openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "kl", transcribed_speech),
+    "whisper-tiny": Case(
+        "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "kl", transcribed_speech
+    ),
     "wav2vec2-base": Case("facebook/wav2vec2-base-960h", "AutoModelForCTC", "kl", speech),
 }

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from ._apply import checksum, tensors_of
+from ._books import TINY
 from ._ledger import ALWAYS, Key, Ledger, Tally
 from ._observe import Observations
 from ._steps import HEADROOM, Step, fold
-from ._survey import TINY
 
 _SCALED_HEADROOM = 16  # Scaling is free, so it leaves more than the least.
 

@@ -29,6 +29,8 @@ from .._core.nested import map_tensors
 from . import _ops
 from ._products import FORMS, Product, read_product, sum_in_float32
 
+# These run as one fused op, around their children, unless a mode such as a guard is on.
+FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _LINEAR_FORWARD = nn.Linear.forward
 _NOTICED = {*FORMS, *_ops.STRICT, *_ops.STRICT_WRITES, "multi_head_attention_forward"}
 
@@ -137,6 +139,8 @@ class Rule:
             ):
                 return forward(*args, **kwargs)
             with Guard(self) if self.make_guard is None else self.make_guard(self, args, kwargs):
+                if torch.compiler.is_compiling() and isinstance(module, FAST_PATHS):
+                    return _without_fast_path(forward, args, kwargs, module.training)
                 return forward(*args, **kwargs)
         finally:
             if outer is not None:
@@ -170,6 +174,19 @@ def count_wide(args: Sequence[Any], kwargs: dict[str, Any]) -> int:
         for item in value if type(value) is tuple else (value,):
             count += isinstance(item, Tensor) and item.dtype == torch.float32
     return count
+
+
+def _without_fast_path(
+    forward: Any, args: Sequence[Any], kwargs: dict[str, Any], is_training: bool
+) -> Any:
+    """Under torch.compile the layers cannot see that a mode is on. This leaves no trace there."""
+    if is_training or not torch.backends.mha.get_fastpath_enabled():
+        return forward(*args, **kwargs)
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
 
 
 def _take_off_guard() -> Guard | None:

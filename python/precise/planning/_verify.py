@@ -14,7 +14,7 @@ from .._trace import is_narrow
 from ._apply import convert, tensors_of
 from ._observe import PRODUCT, Observations
 from ._options import Options
-from ._rules import ANY
+from ._rules import ANY, FAST_PATHS
 from ._runs import Crash, Runs, twin
 from ._steps import HEADROOM, Step, fold
 
@@ -156,7 +156,7 @@ class Verifier:
             for name, count in seen.calls.items()
             if repeats[fold(name)] >= (2 if count >= _MANY_OPS else _MANY_REPEATS)
             and name not in busy
-            and not _has_fast_path(modules[name])
+            and not isinstance(modules[name], FAST_PATHS)
             and all(tensor.dim() < 2 for tensor in modules[name].parameters(recurse=False))
         }
 
@@ -184,10 +184,3 @@ def _narrow_inputs(
     why = f"given float32, it raises {type(error).__name__}"
     more = [Step("narrow", name, why=why) for name in _family(model, seen.culprit)]
     return [step for step in more if step not in steps]
-
-
-def _has_fast_path(module: nn.Module) -> bool:
-    """torch's own layers may go around their children, unless a mode such as a guard is on."""
-    plain = (nn.Module, nn.Sequential)
-    kinds = [kind for kind in type(module).__mro__ if kind not in plain]
-    return any(module.named_children()) and any(k.__module__.startswith("torch.nn") for k in kinds)
