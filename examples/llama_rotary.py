@@ -8,15 +8,14 @@ the model (270 MB) on the first run.
 """
 
 import argparse
-import contextlib
 import copy
 from pathlib import Path
 from pydoc_data.topics import topics
-from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.models.llama import modeling_llama
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama.modeling_llama import LlamaAttention, eager_attention_forward
 
 import precise
 
@@ -30,26 +29,47 @@ class Tables(torch.nn.Module):
         super().__init__()
         if stock.rope_type not in ("default", "linear", "llama3"):
             raise ValueError(f"{stock.rope_type} RoPE needs more than fixed frequencies")
+        if stock.inv_freq.itemsize < 4:
+            raise ValueError(
+                "inv_freq is already rounded; convert or pin the model before its cast"
+            )
         # The model was trained with its own float32 frequencies, so keep those.
         self.rotary = precise.nn.Rotary(2 * len(stock.inv_freq), inv_freq=stock.inv_freq)
+        # Checkpoints do not hold the frequencies, so they stay out of the state_dict here too.
+        self.rotary.register_buffer("inv_freq", self.rotary.inv_freq, persistent=False)
 
     def forward(self, x, position_ids):
         return self.rotary.tables(position_ids)
 
 
-def rotate(q, k, cos, sin, unsqueeze_dim=1):
-    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return precise.rotary(q, cos, sin), precise.rotary(k, cos, sin)
+class FusedAttention(LlamaAttention):
+    """LlamaAttention that rotates its queries and keys with `precise.rotary`."""
+
+    def forward(self, hidden_states, position_embeddings, attention_mask=None, **kwargs):
+        query, key, value = (
+            layer(hidden_states).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for layer in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        cos, sin = (table.unsqueeze(1) for table in position_embeddings)
+        query, key = precise.rotary(query, cos, sin), precise.rotary(key, cos, sin)
+        cache = kwargs.pop("cache", kwargs.pop("past_key_values", None))  # It has had both names.
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx)
+
+        attend = ALL_ATTENTION_FUNCTIONS.get(self.config._attn_implementation)
+        dropout = self.attention_dropout if self.training else 0.0
+        output, weights = (attend or eager_attention_forward)(
+            self, query, key, value, attention_mask, dropout=dropout, scaling=self.scaling, **kwargs
+        )
+        return self.o_proj(output.flatten(2)), weights
 
 
-@contextlib.contextmanager
-def fused_rotary(model):
-    """Run `model` on `precise.rotary`. No other Llama can run meanwhile: the function is global."""
-    with (
-        mock.patch.dict(model.model._modules, rotary_emb=Tables(model.model.rotary_emb)),
-        mock.patch.object(modeling_llama, "apply_rotary_pos_emb", rotate),
-    ):
-        yield
+def use_fused_rotary(model):
+    """Change this one model, in place. It keeps its weights and its `state_dict` keys."""
+    model.model.rotary_emb = Tables(model.model.rotary_emb)
+    for layer in model.model.layers:
+        layer.self_attn.__class__ = FusedAttention
+    return model
 
 
 def table_error(model, inv_freq, tokens):
@@ -80,8 +100,7 @@ def compare(model, ids):
     results["bfloat16"] = measure(copy.deepcopy(model).to(torch.bfloat16))
     pinned = precise.pin(copy.deepcopy(model), "*inv_freq").to(torch.bfloat16)
     results["bfloat16, pinned"] = measure(pinned)
-    with fused_rotary(pinned):
-        results["bfloat16, precise.rotary"] = measure(pinned)
+    results["bfloat16, precise.rotary"] = measure(use_fused_rotary(pinned))
     return results
 
 

@@ -23,7 +23,7 @@ QUESTIONS = (
     "Translate to French: My sister bought a new bicycle last week.",
     "Summarize: The council met on Monday and voted to repair the old bridge.",
 )
-SENTENCES = ("The ferry leaves at seven.", "We counted nine small boats.")
+SENTENCES = ("Good morning.", "Nine boats.")
 
 
 @dataclasses.dataclass
@@ -99,6 +99,12 @@ CASES = {
     ),
     "distilgpt2": Case("distilbert/distilgpt2", "AutoModelForCausalLM", "kl", prose, True),
     "all-MiniLM-L6-v2": Case("sentence-transformers/all-MiniLM-L6-v2", "AutoModel", "l2", prose),
+    "distilbert-sst-2": Case(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "AutoModelForSequenceClassification",
+        "l2",
+        prose,
+    ),
     "dinov2-small": Case("facebook/dinov2-small", "AutoModel", "l2", photos),
     "resnet-50": Case("microsoft/resnet-50", "AutoModelForImageClassification", "l2", photos),
     "whisper-tiny": Case(

@@ -59,11 +59,13 @@ def test_dynamic_rope_keeps_both_of_its_tables():
 
 def test_llama_on_the_fused_rotation(llama_example):
     model, ids = tiny_llama(), torch.randint(32, (2, 16))
-    expected, stock_tables = model(ids).logits, model.model.rotary_emb
-    with llama_example.fused_rotary(model):
-        cached = model(ids[:, :-1])
-        last = model(ids[:, -1:], past_key_values=cached.past_key_values)
-    assert model.model.rotary_emb is stock_tables
+    expected = model(ids).logits
+    fused = llama_example.use_fused_rotary(copy.deepcopy(model))
+    fused.load_state_dict(model.state_dict())
+    model.load_state_dict(fused.state_dict())
+    assert torch.equal(model(ids).logits, expected), "other models must not be affected"
+    cached = fused(ids[:, :-1])
+    last = fused(ids[:, -1:], past_key_values=cached.past_key_values)
     # The stock float32 angles, below 16, are off by up to 16 eps; allow the layers a gain of 10.
     atol = 10 * 16 * torch.finfo(F32).eps * expected.abs().max().item()
     torch.testing.assert_close(
@@ -76,14 +78,15 @@ def test_llama_example_refuses_frequencies_that_change(llama_example):
         llama_example.Tables(tiny_llama(rope_type="dynamic", factor=2.0).model.rotary_emb)
 
 
-def test_pretrained_llama(llama_example):
-    from transformers import AutoConfig, AutoTokenizer
+def test_llama_example_refuses_rounded_frequencies(llama_example):
+    with pytest.raises(ValueError, match="already rounded"):
+        llama_example.use_fused_rotary(tiny_llama().to(BF16))
 
-    try:
-        config = AutoConfig.from_pretrained(llama_example.MODEL)
-        AutoTokenizer.from_pretrained(llama_example.MODEL)
-    except OSError as error:
-        pytest.skip(f"cannot download the model: {error}")
+
+def test_pretrained_llama(llama_example):
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(llama_example.MODEL)
     results = llama_example.main(["--tokens", "32"])
     exact, cast, pinned, fused = results.values()
     # Half a bfloat16 step below 1, on top of float32 angles below 32.

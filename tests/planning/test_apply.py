@@ -122,6 +122,20 @@ def test_compile(every_kind):
         assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(X), model(X))
 
 
+@torch.no_grad()
+def test_compiled_attention_keeps_its_masks():
+    padding, future = torch.arange(8) > torch.tensor([[5], [7]]), torch.ones(8, 8).triu(1).bool()
+
+    def forward(x, attend):
+        padded = attend(x, x, x, key_padding_mask=padding)[0]
+        return padded, *attend(x, x, x, key_padding_mask=padding, attn_mask=future)
+
+    model = Function(forward, nn.MultiheadAttention(32, 4, batch_first=True)).eval()
+    by_hand(Step("result", "part0")).apply(model)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(X), model(X), rtol=0, atol=0)
+
+
 def test_export(every_kind):
     model = applied(*every_kind[::-1])
     assert torch.equal(torch.export.export(model, (X,)).module()(X), model(X))

@@ -232,11 +232,16 @@ def test_a_branch_that_planning_did_not_take():
 
 def test_float32_that_the_model_asks_for_is_kept():
     model = Function(lambda x, w: x.float() @ w.float() * 1e3, 300 * torch.randn(32, 32))
+    precise.plan(model, inputs(), F16).apply(model)
     with Operands() as operands:
-        precise.plan(model, inputs(), F16).apply(model)(*inputs(1))
-        operands.dtypes.clear()
         model(*inputs(1))
     assert operands.dtypes == {torch.float32}
+
+
+def test_errors_are_followed_through_detach():
+    model = Function(lambda x, body: 2 * body(x).detach(), Residual(0.2, depth=4))
+    cast_error, error = errors(precise.plan(model, inputs(), BF16), model, *inputs(1, seed=1))
+    assert error < cast_error / 8
 
 
 def test_a_model_without_a_backward():

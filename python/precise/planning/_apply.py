@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .. import pinning
 from .._core.tensors import is_plain
 from .._core.wrapping import get_wrapper, set_wrapper
+from ._fused import call_children
 from ._rules import ANY, Rule, Treatment
 from ._steps import Step, fold
 
@@ -28,6 +29,7 @@ def convert(
     """Cast `model` and give it the steps, which must fit. Returns each module's rule, by name."""
     _keep_wide(model, steps)
     cast(model, dtype)
+    call_children(model)
     rules = set_rules(model, dtype)
     by_module = {model.get_submodule(name): rule for name, rule in rules.items()}
     for name, most in trusted.items():

@@ -17,7 +17,7 @@ _BLOCK = 2**19  # The most logits that are held in float64 at once.
 
 
 class Metric:
-    """The error of one batch is a pair of sums. Those of all batches add up, and give the figure."""
+    """The error of one batch is a pair of sums. Those of all batches add up to the figure."""
 
     name: str
     power = 1  # The figure to this power grows as the square of a small change.

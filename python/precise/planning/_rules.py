@@ -15,7 +15,6 @@ A guard costs about a microsecond for each op. A repeated module that was seen n
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,20 +26,11 @@ from torch.overrides import TorchFunctionMode
 from .._core import autocast
 from .._core.nested import map_tensors
 from . import _ops
+from ._fused import UNFUSED
 from ._products import FORMS, Product, read_product, sum_in_float32
 
-# These run as one fused op, around their children, unless a mode such as a guard is on.
-FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _LINEAR_FORWARD = nn.Linear.forward
-_NOTICED = {*FORMS, *_ops.STRICT, *_ops.STRICT_WRITES, "multi_head_attention_forward"}
-
-# It hands itself to a mode whole. This copy does not, so that a guard sees the products inside.
-_multi_head_attention = types.FunctionType(
-    F.multi_head_attention_forward.__code__,
-    {key: value for key, value in vars(F).items() if key != "__name__"}
-    | {"has_torch_function": lambda _: False},
-    argdefs=F.multi_head_attention_forward.__defaults__,
-)
+_NOTICED = {*FORMS, *_ops.STRICT, *_ops.STRICT_WRITES, *UNFUSED}
 
 
 class Treatment:
@@ -139,8 +129,6 @@ class Rule:
             ):
                 return forward(*args, **kwargs)
             with Guard(self) if self.make_guard is None else self.make_guard(self, args, kwargs):
-                if torch.compiler.is_compiling() and isinstance(module, FAST_PATHS):
-                    return _without_fast_path(forward, args, kwargs, module.training)
                 return forward(*args, **kwargs)
         finally:
             if outer is not None:
@@ -176,19 +164,6 @@ def count_wide(args: Sequence[Any], kwargs: dict[str, Any]) -> int:
     return count
 
 
-def _without_fast_path(
-    forward: Any, args: Sequence[Any], kwargs: dict[str, Any], is_training: bool
-) -> Any:
-    """Under torch.compile the layers cannot see that a mode is on. This leaves no trace there."""
-    if is_training or not torch.backends.mha.get_fastpath_enabled():
-        return forward(*args, **kwargs)
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        return forward(*args, **kwargs)
-    finally:
-        torch.backends.mha.set_fastpath_enabled(True)
-
-
 def _take_off_guard() -> Guard | None:
     depth = torch._C._len_torch_function_stack()
     if depth and isinstance(torch._C._get_function_stack_at(depth - 1), Guard):
@@ -214,9 +189,9 @@ class Guard(TorchFunctionMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
     def handle(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name == "multi_head_attention_forward":
+        if name in UNFUSED:
             with self:
-                return _multi_head_attention(*args, **kwargs)
+                return UNFUSED[name](*args, **kwargs)
         product = read_product(name, func, args, kwargs) if name in FORMS else None
         if product is None:
             return self.run_op(name, func, args, kwargs)

@@ -16,7 +16,7 @@ from .._core.nested import map_tensors
 from .._trace import output_tensors
 from . import _ops
 from ._apply import parameter_names, set_rules, tensors_of
-from ._books import Books, Value
+from ._books import Books, Value, run_with_gradients
 from ._charges import Charges
 from ._ledger import ALWAYS, Key, Ledger
 from ._observe import PRODUCT, Listener, Observations
@@ -63,6 +63,8 @@ class _Surveyor(Listener):
     def run_op(self, name: str, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._books.is_over or name in ("dim", "size", "numel", "__set__"):
             return func(*args, **kwargs)
+        if name == "detach" and args[0].requires_grad:  # It stops gradients, but not errors.
+            return run_with_gradients(Tensor.view_as, (args[0], args[0]), {})
         return survey_op(self._books, self.site(name), func, args, kwargs, self._inputs)
 
     def run_product(self, product: Product, number: int) -> Any:

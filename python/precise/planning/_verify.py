@@ -12,9 +12,10 @@ from torch import nn
 from .._core.tensors import dtype_name
 from .._trace import is_narrow
 from ._apply import convert, tensors_of
+from ._fused import FAST_PATHS
 from ._observe import PRODUCT, Observations
 from ._options import Options
-from ._rules import ANY, FAST_PATHS
+from ._rules import ANY
 from ._runs import Crash, Runs, twin
 from ._steps import HEADROOM, Step, fold
 
@@ -138,14 +139,12 @@ class Verifier:
                 if options.affords(*price):
                     return why, more
                 needed = options.share(*price)
-                return (
-                    f"{why}, and widening {more[0].where or 'it'} takes a budget of {needed:.2g}",
-                    [],
-                )
+                name = more[0].where or "the model"
+                return f"{why}, and widening {name} takes a budget of {needed:.2g}", []
         return why, []
 
     def _trusted(self, seen: Observations, steps: Sequence[Step]) -> dict[str, int]:
-        """The modules that may run unguarded. The others cost little, or may have other branches."""
+        """The modules that may run unguarded. Others cost little, or may have other branches."""
         modules = dict(self._runs.model.named_modules())
         repeats = Counter(map(fold, modules))
         busy = seen.guarded | {step.where for step in steps}
