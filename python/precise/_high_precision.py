@@ -107,14 +107,15 @@ def _wrap(fn: Any, dtype: torch.dtype, out_dtype: torch.dtype | None) -> Callabl
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         has_self = (
-            bool(args)
+            len(args) > 0
             and not isinstance(args[0], Tensor)
             and (
                 parameters[:1] == ("self",)
                 or (is_in_class and isinstance(getattr(args[0], fn.__name__, None), MethodType))
             )
         )
-        return _call(fn, args[:has_self], args[has_self:], kwargs, parameters, dtype, out_dtype)
+        receiver, args = (args[:1], args[1:]) if has_self else ((), args)
+        return _call(fn, receiver, args, kwargs, parameters, dtype, out_dtype)
 
     if torch.compiler.is_compiling():
         return wrapper

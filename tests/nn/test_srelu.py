@@ -202,6 +202,7 @@ def test_lazy_copies_are_independent():
 
 
 def test_lazy_under_compile():
+    torch.compiler.reset()
     model, x = nn.Sequential(LazySReLU()), 2 * torch.randn(2, 3, 4)
     assert_same_bits(torch.compile(model, backend="eager", fullgraph=True)(x), precise.srelu(x))
     assert_holds(model[0], (3, 1), [-0.8, 0.8, 0.1, 0.1])

@@ -51,7 +51,9 @@ def test_a_widened_attention_generates_with_a_cache(saved):
     options = {"max_new_tokens": 4, "do_sample": False}
     cached = model.generate(ids, use_cache=True, **options)
     assert torch.equal(cached, model.generate(ids, use_cache=False, **options))
-    assert model(ids).logits.dtype == BF16
+    logits = model(ids).logits
+    assert logits.dtype == BF16
+    assert torch.equal(torch.compile(model, fullgraph=True, backend="eager")(ids).logits, logits)
 
 
 @pytest.mark.parametrize("in_checkpoint", [False, True])

@@ -241,6 +241,22 @@ def test_compile():
     assert_same(model._orig_mod[1][0].weight.grad, head[0].weight.grad)
 
 
+def test_compile_with_keywords_containers_and_other_objects():
+    class Settings:
+        factor = 3
+
+    class Block(nn.Module):
+        def forward(self, x, tables, settings, mask=None):
+            return {"y": x * tables[0] * settings.factor, "inside": x.dtype, "mask": mask}
+
+    torch.compiler.reset()
+    block, x = precise.widen(Block()), torch.ones(1, dtype=BF16)
+    compiled = torch.compile(block, fullgraph=True, backend="eager")
+    result = compiled(settings=Settings(), x=x, tables=(x + 1, None), mask=torch.ones(1))
+    assert (result["y"].item(), result["y"].dtype) == (6, BF16)
+    assert (result["inside"], result["mask"].dtype) == (F32, F32)
+
+
 def test_equal_layers_share_what_is_compiled():
     torch.compiler.reset()
     graphs = []

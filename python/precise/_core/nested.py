@@ -11,7 +11,8 @@ under torch.compile, which cannot tell containers apart.
 
 import copy
 import dataclasses
-from collections import deque
+import inspect
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
@@ -19,6 +20,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import SUPPORTED_NODES
+
+from .compiling import call_while_compiling
 
 _Items = list[tuple[Any, Any]]
 _LEAVES = (Tensor, int, float, str, type(None), torch.dtype, torch.nn.Module)
@@ -89,7 +92,7 @@ def _items(value: Any) -> _Items | None:
         return list(enumerate(value))
     if isinstance(value, Mapping):
         return list(value.items())
-    if dataclasses.is_dataclass(type(value)):
+    if _is_dataclass(type(value)):
         names = [field.name for field in dataclasses.fields(value)]
         return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
     if isinstance(value, SimpleNamespace):
@@ -97,6 +100,22 @@ def _items(value: Any) -> _Items | None:
     if type(value) in SUPPORTED_NODES:
         return list(enumerate(SUPPORTED_NODES[type(value)].flatten_fn(value)[0]))
     return None
+
+
+@call_while_compiling  # torch 2.11 cannot trace it for every class.
+def _is_dataclass(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind)
+
+
+@call_while_compiling
+def _takes_its_items(kind: type) -> bool:
+    """Whether `kind` is a dataclass that can be made again from its items as keywords."""
+    if not dataclasses.is_dataclass(kind):
+        return False
+    fields = {field.name for field in dataclasses.fields(kind)}
+    # One that is a mapping too, as a model's output is, fills the mapping in `__post_init__`.
+    only_stores = issubclass(kind, Mapping) or not hasattr(kind, "__post_init__")
+    return only_stores and inspect.signature(kind).parameters.keys() == fields
 
 
 def _walk(value: Any) -> Iterator[tuple[Any, Any, _Items | None]]:
@@ -135,7 +154,10 @@ def _map_tree(fn: Callable[[Tensor], Any], value: Any) -> Any:
     now = tensors_in([item for _, item in after])
     if len(now) == len(before) and all(new is old for new, old in zip(now, before, strict=True)):
         return value
-    if type(value) in (list, dict) or not _is_mutable(value):
+    # The compiler of torch 2.11 cannot trace copy.copy, so that comes last.
+    if _takes_its_items(type(value)):
+        return type(value)(**dict(after))
+    if type(value) in (list, dict, OrderedDict) or not _is_mutable(value):
         return _construct(value, after)
     return _fill(copy.copy(value), after)
 
@@ -191,7 +213,7 @@ def _map_graph(fn: Callable[[Tensor], Any], root: Any, copy_all: bool) -> Any:
 def _is_mutable(container: Any) -> bool:
     if isinstance(container, (list, deque, MutableMapping, SimpleNamespace)):
         return True
-    return not isinstance(container, Mapping) and dataclasses.is_dataclass(type(container))
+    return not isinstance(container, Mapping) and _is_dataclass(type(container))
 
 
 def _construct(like: Any, items: _Items) -> Any:

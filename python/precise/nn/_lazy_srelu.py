@@ -58,7 +58,7 @@ class LazySReLU(LazyModuleMixin, SReLU):  # type: ignore[misc]
         for name, shape in shapes.items():
             parameter = getattr(self, name)
             if is_lazy(parameter):
-                parameter.materialize(shape)
+                parameter.materialize(tuple(map(int, shape)))  # Under compile they may be symbolic.
                 self._fill(name)
             elif parameter.shape != shape:
                 parameter.data = parameter.data.view(shape)
