@@ -58,13 +58,11 @@ def test_opcheck_of_backward_ops(device, name, everything):
 @pytest.mark.parametrize("autocast", [False, True])
 def test_inductor_with_dynamic_shapes(device, autocast):
     model = EveryOp(device)
-    counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(model, backend=counter, fullgraph=True, dynamic=True)
-    for rows in 5, 11:
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    for rows, stance in (5, "default"), (11, "fail_on_recompile"):
         x = torch.randn(7, rows, 8, device=device).transpose(0, 1).requires_grad_()
-        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        with torch.compiler.set_stance(stance), torch.autocast(device, torch.bfloat16, autocast):
             assert_same_run(compiled, model, x)
-    assert counter.frame_count == 1
 
 
 def test_compiled_autograd(device):

@@ -28,8 +28,9 @@ def rivals(x: Tensor, with_compiled: bool) -> dict[str, Rival]:
     shape, narrow = weight.shape, weight.dtype
     like_x = (weight.detach().to(x.dtype).requires_grad_(),)
     eager = Rival(formula, (weight,))
+    out_dtype = None if narrow == x.dtype else narrow
     return {
-        "precise": Rival(lambda x, w: precise.rms_norm(x, w, EPS, out_dtype=narrow), (weight,)),
+        "precise": Rival(lambda x, w: precise.rms_norm(x, w, EPS, out_dtype=out_dtype), (weight,)),
         "eager": eager,
         "F.rms_norm": Rival(lambda x, w: F.rms_norm(x, shape, w, EPS).to(narrow), like_x),
         **({"compile": compiled(eager)} if with_compiled else {}),

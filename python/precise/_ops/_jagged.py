@@ -77,8 +77,9 @@ def _run(op: Op, cls: Any, overload: Any, types: Any, args: Any, kwargs: Any) ->
                 values[i] = torch.where(inside, values[i], int(i > 0))
 
     def wrapped(result: Tensor | None, place: Any) -> Tensor | None:
-        is_cut = result is not None and isinstance(place, int)
-        return cls(result[0], **extract_kwargs(first)) if is_cut else result
+        if result is None or not isinstance(place, int):
+            return result
+        return cls(result[0], **extract_kwargs(first))
 
     results = overload(*values, **kwargs)
     if isinstance(results, Tensor):

@@ -11,7 +11,7 @@ _ON_CPU, _ELSEWHERE = 2**18, 2**22
 def pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
     """Matching views of tensors of one shape, in the first one's memory order."""
     first = tensors[0]
-    order = sorted(range(first.dim()), key=lambda dim: -first.stride(dim))
+    order = sorted(range(first.dim()), key=lambda dim: -first.stride()[dim])
     if order != sorted(order):
         tensors = [tensor.permute(order) for tensor in tensors]
     return _cut(tensors, _ON_CPU if first.is_cpu else _ELSEWHERE)

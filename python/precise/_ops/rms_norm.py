@@ -35,7 +35,9 @@ def rms_norm(
         out_dtype: The result's dtype; ``x``'s if omitted.
     """
     # By its overload: jagged tensors take whatever is named rms_norm for torch's own.
-    return torch.ops.precise.rms_norm.default(x, weight, eps, out_dtype=out_dtype)
+    op = torch.ops.precise.rms_norm.default
+    # On one short row, parsing a keyword is a sixth of the time.
+    return op(x, weight, eps) if out_dtype is None else op(x, weight, eps, out_dtype=out_dtype)
 
 
 def _scale(wide: Tensor, x_dtype: torch.dtype, eps: float | None) -> Tensor:
