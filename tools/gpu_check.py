@@ -31,26 +31,27 @@ def plan(work: Path, rehearse: bool) -> list[Stage]:
     python = sys.executable
     device = ["--device", "cpu" if rehearse else "cuda"]
     # With -v, the log of a crash names the test.
-    pytest = [python, "-m", "pytest", "tests/ops", "-v", "-rfE", "--tb=short", "--durations=3"]
+    pytest = [python, "-m", "pytest", "-v", "-rfE", "--tb=short", "--durations=3"]
     pytest += ["--continue-on-collection-errors"]
     workers = min(8, (os.cpu_count() or 1) // 2)
     parallel = ["-n", str(workers)] if workers > 1 and importlib.util.find_spec("xdist") else []
     threads = {"OMP_NUM_THREADS": "2"} if parallel else {}
     # A rehearsal only lists the tests on huge tensors, which need 17 GB.
-    huge = [*pytest, *device, "-m", "slow", *(["--collect-only"] if rehearse else [])]
+    huge = [*pytest, "tests/ops", *device, "-m", "slow", *(["--collect-only"] if rehearse else [])]
     # Without a GPU these tests are all skipped, which still shows that they can be collected.
-    cuda_tests = [*pytest, *parallel, "--device", "cuda"]
-    cpu_tests = [*pytest, *parallel, "--device", "cpu"]
+    folders = ["tests/differential", "tests/ops", "tests/optim"]
+    cuda_tests = [*pytest, *folders, *parallel, "--device", "cuda"]
+    cpu_tests = [*pytest, "tests/ops", *parallel, "--device", "cpu"]
     timing = [*device, "--out", str(work), *(["--suite", "smoke"] if rehearse else [])]
     benchmark = [python, "-m", "benchmarks.kernels", "--suite", "gpu-check", *timing]
     sweep = [python, "-m", "benchmarks.kernels.sweep", *timing]
 
     def sanitize(tool: str) -> Stage:
-        folders = [*os.get_exec_path(), os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
-        found = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
+        path = [*os.get_exec_path(), os.environ.get("CUDA_HOME", "/usr/local/cuda") + "/bin"]
+        found = shutil.which("compute-sanitizer", path=os.pathsep.join(path))
         sanitizer = [found or "compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
         sanitizer += ["--kernel-name", "kns=precise"]
-        script = [python, "tools/every_kernel.py", *device]
+        script = [*pytest, "tests/differential", *device, "--calls", "8"]
         # Within one of the caching allocator's blocks, no access is out of bounds.
         uncached = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return Stage(tool, 0.5, script if rehearse else sanitizer + script, uncached)
@@ -61,6 +62,7 @@ def plan(work: Path, rehearse: bool) -> list[Stage]:
         Stage("build", 1, [python, "-m", "precise", *([] if rehearse else ["--require-cuda"])]),
         Stage("cuda-tests", 0.5, cuda_tests, threads),
         Stage("benchmark", 0.6, benchmark, tables=work / "kernels.md"),
+        Stage("plan", 0.4, [python, "tools/plan_small_model.py", *device]),
         Stage("huge-tests", 0.4, huge),
         sanitize("memcheck"),
         sanitize("racecheck"),

@@ -3,9 +3,15 @@ import pytest
 from differential.paths import Devices
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--calls", type=int, help="make only this many calls on each path, and do not count them"
+    )
+
+
 def pytest_collection_modifyitems(config, items):
-    """Without the emulator, the device `cpu` would compare the CPU kernels with themselves."""
-    if config.getoption("device") != "emulated":
+    """The device `cpu` compares the CPU kernels with themselves, which only a rehearsal wants."""
+    if config.getoption("device") != "emulated" and not config.getoption("calls"):
         idle = [
             item
             for item in items
@@ -16,5 +22,5 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def devices(device, emulator):
-    return Devices(device, emulator)
+def devices(device, emulator, request):
+    return Devices(device, emulator, request.config.getoption("calls"))

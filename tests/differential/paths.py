@@ -54,9 +54,10 @@ def each_path(paths):
 class Devices:
     """The CPU beside a card, or beside the emulator that stands in for one."""
 
-    def __init__(self, device, emulator):
-        self.device, self.emulator = device, emulator
-        self.set_tuning = (emulator.module if emulator else _native.module).set_cuda_tuning
+    def __init__(self, device, emulator, calls=None):
+        self.device, self.emulator, self.calls = device, emulator, calls
+        module = emulator.module if emulator else _native.module
+        self.set_tuning = module.set_cuda_tuning if emulator or device == "cuda" else lambda **_: None
 
     def both(self, op, *args, **kwargs):
         """What the CUDA kernel and the CPU kernel give, on copies of the arguments.
@@ -77,7 +78,7 @@ class Devices:
     def compare(self, path):
         """Checks the path's calls. Only the emulator can count, but a card gets the same calls."""
         arrived, strays, kernels = [], [], set()
-        for seed in range(path.calls):
+        for seed in range(path.calls)[: self.calls]:
             draw = Draw(f"{path.name} {seed}")
             tuning = {name: draw.any(*values) for name, values in TUNINGS.items()}
             self.set_tuning(**tuning)
@@ -93,7 +94,7 @@ class Devices:
                 kernels |= found
             else:
                 strays.append(f"call {seed}, with {draw.features}, launched {list(made)}")
-        if self.emulator:
+        if self.emulator and not self.calls:
             assert len(arrived) >= path.share * path.calls, f"{len(strays)} strayed: {strays[:3]}"
             unused = {k for k in self.emulator.kernels if re.match(path.kernels, k)} - kernels
             assert not unused, f"never launched: {unused}"

@@ -219,7 +219,8 @@ cudaError_t launch(
   while (fibers.size() < blockDim.x) {
     add_fiber();
   }
-  const unsigned first_block = settings.abridged && gridDim.x > 1024 ? gridDim.x - 8 : 0;
+  const unsigned first_block = gridDim.x > 1024 ? (settings.abridged ? gridDim.x - 8 : 0)
+                                                : (settings.skips_small_grids ? gridDim.x : 0);
   for (const unsigned block : in_order(first_block, gridDim.x)) {
     blockIdx = dim3(block, 0, 0);
     run_block(config.dynamicSmemBytes);

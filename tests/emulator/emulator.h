@@ -24,6 +24,8 @@ struct Settings {
   Order order = Order::kForward;
   // Of a grid of more than 1024 blocks, run only the last 8. This reaches large offsets quickly.
   bool abridged = false;
+  // Run nothing of the other grids, whose blocks may have long loops.
+  bool skips_small_grids = false;
 };
 
 extern Settings settings;

@@ -62,6 +62,10 @@ void test_limits() {
   const precise::cuda::Launch wraps_to_one{(int64_t{1} << 32) + 1, 32, 0};
   precise::cuda::launch(nothing, wraps_to_one, nullptr);
   check(last_status != cudaSuccess, "a wrapped grid");
+  emulator::settings.abridged = true;
+  precise::cuda::launch(nothing, {0x7fffffff, 32, 0}, nullptr);
+  check(last_status == cudaSuccess, "the largest grid");
+  emulator::settings = {};
 }
 
 void test_memory() {

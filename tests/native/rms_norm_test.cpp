@@ -1,5 +1,5 @@
 #include "backends.h"
-#include "ops/rms_norm/args.h"
+#include "ops/rms_norm/cuda_plan.h"
 
 namespace {
 
@@ -62,10 +62,28 @@ void test_offsets() {
   check(out.ends_in(0.375), "rms_norm's input gradient");
 }
 
+// One block would take minutes over such a row, so only the kernel that adds up the slots runs.
+void test_huge_rows() {
+  constexpr int64_t kFeatures = int64_t{1} << 32;
+  const HugeArray<BFloat16> x(kFeatures, 2), grad_weight(kFeatures, -1);
+  RmsNormArgs args = rows_of(17, kFeatures, 0, 0);
+  args.x = args.grad = x.in;
+  args.grad_weight = grad_weight.out;
+  const cuda::RmsNormPlan plan = cuda::plan_rms_norm(args);
+  check(plan.slots == 2 && !plan.slots_are_shared, "two slots in global memory");
+  const HugeArray<float> scratch(cuda::rms_norm_kernels.scratch_bytes(args) / sizeof(float), 3);
+  scratch.data[kFeatures - 1] = 4;
+  args.scratch = scratch.data;
+  emulator::settings.skips_small_grids = true;
+  cuda::rms_norm_kernels.backward(args);
+  check(grad_weight.ends_in(7, 1), "rms_norm's weight gradient");
+}
+
 }  // namespace
 
 int main() {
   test_each(ALL_BACKENDS(rms_norm_kernels), 150, test_bounds);
   abridge_launches();
   test_offsets();
+  test_huge_rows();
 }

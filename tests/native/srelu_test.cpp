@@ -1,7 +1,7 @@
 #include <numeric>
 
 #include "backends.h"
-#include "ops/srelu/args.h"
+#include "ops/srelu/cuda_plan.h"
 
 namespace {
 
@@ -98,6 +98,8 @@ void test_offsets(SreluShape shape, int64_t samples = 1) {
   check(out.ends_in(1.5), "srelu");
 
   const HugeArray<double> scratch(cuda::srelu_kernels.scratch_size(args), 0), sums(channels, 0);
+  // Large inputs have the longest sums. See Note [Accuracy of the parameter gradients].
+  check(cuda::plan_srelu(args, true).packs_per_thread <= kMaxNarrowTerms, "short float32 sums");
   args.scratch = scratch.data;
   args.parameter_grads[kAlphaR] = sums.out;
   cuda::srelu_kernels.backward(args);

@@ -29,7 +29,8 @@ def with_switches(source: bytes, mutants: Sequence[Mutant]) -> tuple[bytes, dict
             copy.extend(source[position : mutant.start])
             begin, switch = len(copy), f"PLANTED({mutant.number}u)"
             if mutant.replacement:
-                opening, closing = f"({switch} ? ({mutant.replacement}) : (", "))"
+                cast = "bool" if mutant.replacement in ("true", "false") else ""
+                opening, closing = f"({switch} ? ({mutant.replacement}) : {cast}(", "))"
             else:
                 opening, closing = f"{{ if (!{switch}) ", " }"
             copy.extend(opening.encode())
