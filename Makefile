@@ -15,7 +15,7 @@ CMAKE := $(IN_VENV) cmake -G Ninja -DPython3_EXECUTABLE="$(BIN)/python"
 CXX_FILES = $(shell find csrc examples tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
 .PHONY: help run test lint format bench cuda-check cuda-build machine-code gpu-check libtorch \
-        test-ops test-install test-releases wheel docs
+        cuda-mutants test-ops test-install test-releases wheel docs
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 16
@@ -62,6 +62,9 @@ cuda-check: $(VENV)/.with-checks ## Run the CUDA kernels on the host; needs no G
 	$(CMAKE) -S tests/native -B build/native
 	$(IN_VENV) cmake --build build/native
 	$(IN_VENV) ctest --test-dir build/native --parallel 3 --output-on-failure
+
+cuda-mutants: $(VENV)/.with-mutants ## Plant faults in the CUDA kernels, and list any that no test finds
+	$(IN_VENV) python -m tools.mutants
 
 cuda-build: $(VENV)/.with-checks ## Compile and link the CUDA kernels; needs nvcc and a CUDA torch
 	$(BIN)/python -m precise --require-cuda

@@ -57,7 +57,9 @@ class Devices:
     def __init__(self, device, emulator, calls=None):
         self.device, self.emulator, self.calls = device, emulator, calls
         module = emulator.module if emulator else _native.module
-        self.set_tuning = module.set_cuda_tuning if emulator or device == "cuda" else lambda **_: None
+        self.set_tuning = (
+            module.set_cuda_tuning if emulator or device == "cuda" else lambda **_: None
+        )
 
     def both(self, op, *args, **kwargs):
         """What the CUDA kernel and the CPU kernel give, on copies of the arguments.

@@ -1,4 +1,4 @@
-"""On a GPU, linear has no kernel of its own. It cuts tiles, casts them, and calls torch's product."""
+"""On a GPU, linear has no kernel of its own. It casts tiles, and calls torch's product."""
 
 from functools import partial
 

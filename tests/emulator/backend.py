@@ -121,7 +121,7 @@ class Emulator:
         }
 
     def _multiply_narrow(self, a, b, out_dtype, *, out=None):
-        """Stands in for the tensor cores. torch takes no other dtypes than these, and only on CUDA."""
+        """Stands in for the tensor cores. torch has this only on CUDA, for these dtypes."""
         assert a.dtype == b.dtype
         assert out_dtype in (a.dtype, torch.float32)
         assert out is None or (out.dtype, out.shape) == (out_dtype, (len(a), b.size(1)))

@@ -43,8 +43,8 @@ def rotary(dtype, table_dtype, lanes, interleaved):
 
 
 def rotary_tables(dtype, lanes, interleaved):
-    """Both halves of two rows, of x and of the gradient."""
-    return Accesses(8, 0, int(lanes) * BYTES[dtype])
+    """Both halves of a row of x and of the gradient. Those of the next may come later."""
+    return Accesses(4, 0, int(lanes) * BYTES[dtype])
 
 
 def rms_norm(*dtypes):
@@ -54,7 +54,7 @@ def rms_norm(*dtypes):
 
 
 def adamw(dtype, grad, moments):
-    """One pack of each array; the remainder has the parameter's size. The maximum may come later."""
+    """One pack of each array. The remainder has 16 bits, and the maximum may come later."""
     return Accesses(
         words(dtype, dtype, grad, moments, moments), words(dtype, dtype, *[moments] * 3)
     )

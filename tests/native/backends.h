@@ -17,10 +17,10 @@ struct Backend {
 #ifdef PRECISE_CUDA_ONLY
 #define CPU_BACKENDS(table)
 #elif defined(__x86_64__)
-#define CPU_BACKENDS(table)                                                            \
-  Backend{"baseline", cpu::baseline::table},                                           \
+#define CPU_BACKENDS(table)                                                             \
+  Backend{"baseline", cpu::baseline::table},                                            \
       Backend{"avx2", cpu::avx2::table, __builtin_cpu_supports("avx2") != 0}, Backend { \
-    "avx512", cpu::avx512::table, has_avx512()                                         \
+    "avx512", cpu::avx512::table, has_avx512()                                          \
   }
 
 inline bool has_avx512() {
@@ -28,11 +28,17 @@ inline bool has_avx512() {
          __builtin_cpu_supports("avx512vl");
 }
 #else
-#define CPU_BACKENDS(table) Backend{"baseline", cpu::baseline::table}
+#define CPU_BACKENDS(table)          \
+  Backend {                          \
+    "baseline", cpu::baseline::table \
+  }
 #endif
 
 // `table` names an op's kernels, such as `cast_kernels`.
-#define ALL_BACKENDS(table) std::vector{Backend{"cuda", cuda::table}, CPU_BACKENDS(table)}
+#define ALL_BACKENDS(table)                           \
+  std::vector {                                       \
+    Backend{"cuda", cuda::table}, CPU_BACKENDS(table) \
+  }
 
 template <class Kernels>
 Backend(const char*, const Kernels&, bool = true) -> Backend<Kernels>;
@@ -42,7 +48,8 @@ using Bits = std::vector<uint64_t>;
 // Calls `test(kernels)` on each backend, with each of `seeds` seeds. The bits that it returns have
 // to be the same on all backends.
 template <class Kernels>
-void test_each(const std::vector<Backend<Kernels>>& backends, int seeds, Bits (*test)(const Kernels&)) {
+void test_each(
+    const std::vector<Backend<Kernels>>& backends, int seeds, Bits (*test)(const Kernels&)) {
   for (int seed = 0; seed < seeds; ++seed) {
     emulator::settings.order = emulator::Order{seed % 3};
     Bits first;

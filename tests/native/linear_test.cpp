@@ -10,7 +10,8 @@ Bits test_few_rows(const LinearCpuKernels& kernels) {
   const Array a(rows * depth, pick({narrow_dtype(), Dtype::kFloat})),
       b(depth * columns, narrow_dtype()), bias(columns, Dtype::kFloat),
       out(rows * columns, pick({narrow_dtype(), Dtype::kFloat}));
-  FewRowsArgs args{rows, columns, depth, {a.in, depth, 1}, {b.in, 1, depth}, {}, {out.out, columns, 1}};
+  FewRowsArgs args{
+      rows, columns, depth, {a.in, depth, 1}, {b.in, 1, depth}, {}, {out.out, columns, 1}};
   if (engine() % 2) {
     args.b = {b.in, columns, 1};
   }

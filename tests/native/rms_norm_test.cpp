@@ -13,8 +13,11 @@ RmsNormArgs rows_of(int64_t rows, int64_t features, int64_t x_stride, int64_t gr
 // Every element of x is 2 or -2, so that r is 1/2 and all sums are exact.
 Bits test_bounds(const RmsNormKernels& kernels) {
   const int64_t features = pick({1, 5, 8, 24, 64, 250, 256, 1027, 2048, 6200, 12304});
-  const int64_t rows = features > 2000 ? pick({1, 3}) : features > 64 ? pick({1, 18}) : pick({1, 300});
-  const int64_t x_stride = features + pick({0, 0, 1, 8}), grad_stride = pick<int64_t>({0, features});
+  const int64_t rows = features > 2000 ? pick({1, 3})
+                       : features > 64 ? pick({1, 18})
+                                       : pick({1, 300});
+  const int64_t x_stride = features + pick({0, 0, 1, 8}),
+                grad_stride = pick<int64_t>({0, features});
   const Array x((rows - 1) * x_stride + features, any_dtype()), weight(features, any_dtype()),
       grad((rows - 1) * grad_stride + features, pick({x.in.dtype, any_dtype()})),
       y(rows * features, grad.in.dtype), grad_x(rows * features, x.in.dtype),

@@ -7,7 +7,8 @@ namespace {
 struct Shape {
   int64_t positions, heads, features, pairs;
 
-  RotaryArgs rotation(bool interleaved, AnyOutput out, AnyInput x, AnyInput cos, AnyInput sin) const {
+  RotaryArgs rotation(
+      bool interleaved, AnyOutput out, AnyInput x, AnyInput cos, AnyInput sin) const {
     const int64_t step = heads * features;
     const Rows<4> rows{
         2, {{{heads, {features, features, 0, 0}}, {positions, {step, step, pairs, pairs}}}}};
@@ -64,7 +65,8 @@ Bits test_rotation(const RotaryKernels& kernels) {
 
 // Looks at the last pair of the last row.
 void test_offsets(int64_t positions, int64_t heads, int64_t pairs) {
-  context = "huge offsets, " + std::to_string(heads) + " heads, " + std::to_string(pairs) + " pairs";
+  context =
+      "huge offsets, " + std::to_string(heads) + " heads, " + std::to_string(pairs) + " pairs";
   const Shape shape{positions, heads, 2 * pairs, pairs};
   const int64_t size = positions * heads * 2 * pairs, entries = positions * pairs;
   const HugeArray<BFloat16> x(size, 0), out(size, -1);

@@ -64,7 +64,9 @@ def test_a_mutant_that_does_not_compile_is_left_out(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(("killer", "reason", "passes"), [("a hang", "", 1), (None, "Why.", 1), (None, "", 0)])
+@pytest.mark.parametrize(
+    ("killer", "reason", "passes"), [("a hang", "", 1), (None, "Why.", 1), (None, "", 0)]
+)
 def test_only_an_unexplained_survivor_fails(killer, reason, passes, capsys):
     mutant = next(iter(find().values()))
     reasons = read_reasons(f"# A comment\n{mutant.name}\n    {reason}\n")
