@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 _NARROW = (torch.float16, torch.bfloat16)
+_FLOAT_NUMBERS: tuple[Any, ...] = (5, 6, 7, 15)  # of the four dtypes in c10::ScalarType
 
 
 def holds(condition: Any) -> bool:
@@ -32,6 +33,13 @@ def broadcasts_to(shape: Sequence[int], to: Sequence[int]) -> bool:
     """Whether `shape` broadcasts to `to` without enlarging it."""
     pairs = zip(reversed(shape), reversed(to), strict=False)
     return len(shape) <= len(to) and all(is_one(a) or holds(a == b) for a, b in pairs)
+
+
+def refuse_stray_number(op: str, name: str, dtype: torch.dtype | None) -> None:
+    """torch takes any number for a dtype, and can crash as it hands it to a kernel in Python."""
+    if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole block)
+        if type(dtype) is int and dtype not in _FLOAT_NUMBERS:
+            raise RuntimeError(f"precise::{op}: {name} must be a floating dtype, but got {dtype}")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ._batching import Dims
-from ._check import Checker
+from ._check import Checker, refuse_stray_number
 from ._op import Op
 from ._sharding import Placed, Shape
 
@@ -18,6 +18,7 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     In torch 2.11 to 2.14, ``x.to(dtype)`` takes float64 to 16 bits by way of float32, and so can
     round the wrong way.
     """
+    refuse_stray_number("cast", "dtype", dtype)
     return torch.ops.precise.cast(x, dtype)
 
 

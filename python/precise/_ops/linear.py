@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _batching, _sharding, cast
 from ._batching import Dims
-from ._check import Checker, holds
+from ._check import Checker, holds, refuse_stray_number
 from ._formulas import arithmetic_dtype
 from ._op import Grads, Op
 from ._sharding import Placed, Shape
@@ -29,6 +29,7 @@ def linear(
         bias: Shape ``(out_features,)``.
         out_dtype: The result's dtype; ``x``'s if omitted.
     """
+    refuse_stray_number("linear", "out_dtype", out_dtype)
     return torch.ops.precise.linear(x, weight, bias, out_dtype=out_dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import _batching, _sharding, cast
 from ._batching import Dims
-from ._check import Checker
+from ._check import Checker, refuse_stray_number
 from ._formulas import arithmetic_dtype
 from ._op import Grads, Op
 from ._sharding import Placed, Shape
@@ -34,6 +34,7 @@ def rms_norm(
             :func:`torch.nn.functional.rms_norm`.
         out_dtype: The result's dtype; ``x``'s if omitted.
     """
+    refuse_stray_number("rms_norm", "out_dtype", out_dtype)
     # By its overload: jagged tensors take whatever is named rms_norm for torch's own.
     op = torch.ops.precise.rms_norm.default
     # On one short row, parsing a keyword is a sixth of the time.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _batching, _sharding, cast
 from ._batching import Dims
-from ._check import Checker, broadcasts_to, holds
+from ._check import Checker, broadcasts_to, holds, refuse_stray_number
 from ._formulas import arithmetic_dtype, laid_out_like
 from ._op import Grads, Op
 from ._sharding import Placed, Shape
@@ -35,6 +35,7 @@ def rotary(
         interleaved: Pair features ``(2i, 2i + 1)`` rather than ``(i, i + R / 2)``.
         out_dtype: The result's dtype; ``x``'s if omitted.
     """
+    refuse_stray_number("rotary", "out_dtype", out_dtype)
     return torch.ops.precise.rotary(x, cos, sin, interleaved, out_dtype=out_dtype)
 
 

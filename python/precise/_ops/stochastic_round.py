@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _codes, _shards
 from ._batching import Dims, sample_by_sample
-from ._check import Checker
+from ._check import Checker, refuse_stray_number
 from ._formulas import laid_out_like
 from ._op import Op
 from ._sharding import Placed
@@ -27,6 +27,7 @@ def stochastic_round(
         generator: Each call draws one number from it, or from the default generator of ``x``'s
             device. For a DTensor the first rank's number counts, so that replicas stay identical.
     """
+    refuse_stray_number("stochastic_round", "dtype", dtype)
     if _shards.is_dtensor(x):
         return _round_shards(x, dtype, _draw_seed(x, generator))
     return torch.ops.precise.stochastic_round(x, dtype, _draw_seed(x, generator))
