@@ -1,4 +1,4 @@
-# Reads the description of sources and flags that pip and the first import use too.
+# Reads the description of sources and flags that pip and the first call use too.
 find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
 get_filename_component(PRECISE_ROOT "${CMAKE_CURRENT_LIST_DIR}/.." ABSOLUTE)
 set(PRECISE_CSRC "${PRECISE_ROOT}/csrc")

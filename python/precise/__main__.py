@@ -13,7 +13,7 @@ from . import _native
 from ._build import choice, sources
 
 
-def describe() -> dict[str, str]:
+def describe(obstacle: str | None = None) -> dict[str, str]:
     facts = {
         "python": f"{platform.python_version()} on {platform.machine()}",
         "torch": f"{torch.__version__}, {torch.get_num_threads()} threads",
@@ -25,7 +25,7 @@ def describe() -> dict[str, str]:
         facts["CPU kernels"] = (
             f"{module.instruction_set} in use; built: {', '.join(sources.INSTRUCTION_SETS)}"
         )
-    reason = _native.why_no_cuda()
+    reason = obstacle or _native.why_no_cuda()
     if module is not None and module.cuda_architectures:
         facts["CUDA kernels"] = f"built for {module.cuda_architectures}"
         facts["CUDA kernels"] += f", but {reason}" if reason else ""
@@ -74,7 +74,7 @@ def main() -> None:
     options = parser.parse_args()
     obstacle = _build(options.require_cuda, retry=options.require_cuda or bool(options.command))
     if options.command is None:
-        for name, fact in describe().items():
+        for name, fact in describe(obstacle).items():
             print(f"{name + ':':14}{fact}")
     elif _native.module is not None:
         print(_native.module.__file__)

@@ -114,7 +114,7 @@ with precise.autocast(model, torch.bfloat16):
     assert model(x).dtype == torch.bfloat16
 assert precise.high_precision(torch.square)(x.half() * 3).tolist() == [[9, 9]]
 assert precise.reference.srelu(x * 0).tolist() == [[0, 0]]
-assert "bias" in str(precise.audit(model, (x.bfloat16(),), backward=True))
+assert "Linear" in str(precise.audit(model, (x.bfloat16(),)))
 assert torch.ops.precise.srelu.default in precise.decompositions()
 precise.nn.SReLU(2)
 """
@@ -159,13 +159,17 @@ def test_a_truncated_binary_is_linked_again_from_its_objects(machine):
 
 
 AS_A_CUDA_BUILD = """
-import torch
+import os, sys, torch
 torch.version.cuda = "13.0"
+if "cpp_extension" in " ".join(sys.orig_argv):
+    from torch.utils import cpp_extension
+    cpp_extension.CUDA_HOME = os.environ["CUDA_HOME"]
 """
 
 
 def on_a_machine_with(machine, *capabilities):
-    """The environment of a machine with these cards and nvcc."""
+    """The environment of a machine with these cards, nvcc and a CUDA build of torch."""
+    (machine.package.parent / "sitecustomize.py").write_text(AS_A_CUDA_BUILD)
     make_toolkit(machine.root / "toolkit")
     make_nvml(machine.root / "driver", capabilities)
     return {
@@ -180,7 +184,7 @@ def on_a_machine_with(machine, *capabilities):
 def test_a_failed_cuda_build_costs_one_warning_and_nothing_is_compiled_twice(machine):
     environment = on_a_machine_with(machine, (8, 0))
     (machine.root / "toolkit/broken").touch()
-    code = AS_A_CUDA_BUILD + USE_AN_OP + "assert precise._native.is_loaded()"
+    code = USE_AN_OP + "assert precise._native.is_loaded()"
     for builds in 2, 0:
         said = machine.check(code, **environment, MAX_JOBS="1").stderr
         assert said.count("precise: building") == builds
@@ -191,13 +195,12 @@ def test_a_failed_cuda_build_costs_one_warning_and_nothing_is_compiled_twice(mac
 @pytest.mark.install
 def test_a_card_without_code_is_named_and_fails_the_requirement(machine):
     environment = on_a_machine_with(machine, (7, 0), (8, 0))
-    command = "import runpy; runpy.run_module('precise', run_name='__main__')"
-    result = machine.run("-c", AS_A_CUDA_BUILD + command, "--require-cuda", **environment)
+    result = machine.run("-m", "precise", "--require-cuda", **environment)
     assert result.returncode == 1
     assert "code for 8.0+PTX, and none for a card of compute capability 7.0" in result.stderr
     assert "compute_70" not in (machine.root / "toolkit/calls").read_text()
 
-    code = AS_A_CUDA_BUILD + "import precise; assert precise._native.is_loaded()" + USE_AN_OP
+    code = "import precise; assert precise._native.is_loaded()" + USE_AN_OP
     said = machine.check(code, **environment).stderr
     assert said.count("RuntimeWarning: precise") == said.count("compute capability 7.0") == 1
     assert machine.links == 1

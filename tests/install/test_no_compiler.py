@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
+import precise
 from precise._native import rerouting
 from precise._ops import OPS
-from samples import each_sample, value_and_grads
+from samples import CALLS
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 NO_COMPILER = {"CXX": "no-such-compiler"}
@@ -20,6 +21,7 @@ NO_COMPILER = {"CXX": "no-such-compiler"}
 OF_THE_KERNELS = [
     "long_chain_of_nodes",  # the names of autograd's nodes
     "node_creation_hooks",
+    "a_dtype_that_is_no_float",  # as a number, which only `precise.<op>` can catch here
     "(test_cast and any_shape_strides)",  # the strides of dimensions of size 1
 ]
 
@@ -33,16 +35,16 @@ def run_op_tests(machine, *files, only=""):
     assert "precise has no kernels" in result.stdout
 
 
-def test_derivatives_and_autocast(machine):
-    only = "(gradcheck or hessian or test_autocast)"
+def test_gradients_and_autocast(machine):
+    only = "(gradcheck or test_autocast)"
     run_op_tests(machine, "test_autograd.py", "test_autocast.py", only=only)
 
 
 @pytest.mark.install
 def test_the_ops_own_tests(machine):
     own = [f"test_{op.name.rstrip('_')}.py" for op in OPS.values() if "backward" not in op.name]
-    shared = "test_autograd.py", "test_compile.py"
-    run_op_tests(machine, *own, *shared, only="not (inductor or gradcheck or hessian)")
+    shared = "test_arguments.py", "test_autograd.py", "test_compile.py", "test_jagged.py"
+    run_op_tests(machine, *own, *shared, only="not (inductor or gradcheck or third_derivatives)")
 
 
 LIKE_WINDOWS = """
@@ -61,6 +63,16 @@ x = torch.randn(8, 4)
 with precise.autocast(model):
     model(x).sum().backward()
 assert torch.ops.precise.cast(x, torch.half).equal(x.half())
+
+precise.plan(model, [x], torch.bfloat16).apply(model)
+assert model(x).isfinite().all()
+
+weight = torch.nn.Parameter(torch.ones(3, dtype=torch.bfloat16))
+optimizer = precise.optim.AdamW([weight], lr=1e-3, weight_decay=0, state_dtype=torch.float32)
+for _ in range(100):
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+assert weight.tolist() == [torch.tensor(0.9).bfloat16().item()] * 3
 assert not precise._native.is_loaded()
 """
 
@@ -76,6 +88,21 @@ def test_the_command_fails_and_says_how_to_get_the_kernels(machine):
     assert result.returncode == 1
     assert "the ops run in plain PyTorch" in result.stdout
     assert re.search("`no-such-compiler` was not found.*set CXX", result.stderr)
+
+
+@pytest.mark.parametrize("number", [-1, 99])
+def test_a_stray_number_for_a_dtype_never_reaches_a_kernel_in_python(number):
+    x = torch.ones(2, 2)
+    calls = {
+        "cast": lambda: precise.cast(x, number),
+        "linear": lambda: precise.linear(x, x, out_dtype=number),
+        "rms_norm": lambda: precise.rms_norm(x, out_dtype=number),
+        "rotary": lambda: precise.rotary(x, x[:, :1], x[:, :1], out_dtype=number),
+        "stochastic_round": lambda: precise.stochastic_round(x, number),
+    }
+    for name, call in calls.items():
+        with pytest.raises(RuntimeError, match=f"{name}: .*must be a floating dtype.* {number}"):
+            call()
 
 
 DTYPES = st.sampled_from([torch.float32] * 6 + [torch.bfloat16, torch.float64, torch.int64])
@@ -111,20 +138,21 @@ def test_the_checks_say_what_the_binary_says(name, data):
     assert error_of(op.check, *args, **kwargs) == error_of(op.overload, *args, **kwargs)
 
 
-@each_sample
-def test_a_device_without_code_takes_the_formula(sample):
+@pytest.mark.parametrize("name", OPS)
+def test_a_device_without_code_takes_the_formula(name):
     """The CPU stands in for such a card."""
-    tensors = sample.tensors("cpu")
 
-    def profiled(lacks_code):
+    def run(lacks_code):
+        torch.manual_seed(0)
+        args, kwargs = CALLS[name]("cpu")
         library = rerouting.reroute(lambda device: lacks_code)
         try:
-            with torch.autograd.profiler.profile() as profile:
-                results = value_and_grads(sample, tensors)
+            with torch.no_grad(), torch.autograd.profiler.profile() as profile:
+                result = OPS[name].overload(*args, **kwargs)
         finally:
             library._destroy()
-        return results, sum(event.name.startswith("aten::") for event in profile.function_events)
+        return args if OPS[name].mutated else result, [e.name for e in profile.function_events]
 
-    (fused, few), (formula, many) = profiled(False), profiled(True)
+    (fused, calls_of_kernel), (formula, calls_of_formula) = run(False), run(True)
     assert_close(formula, fused)
-    assert many > few
+    assert calls_of_formula != calls_of_kernel

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -43,17 +44,22 @@ def from_pypi(tmp_path_factory):
     shutil.rmtree(folder)
 
 
-@pytest.fixture(scope="module")
-def from_conda(tmp_path_factory):
+@contextmanager
+def conda_nvcc(parent, version):
     if not shutil.which("micromamba"):
         pytest.skip("no micromamba")
-    folder = tmp_path_factory.mktemp("conda") / "environment"
-    wanted = f"cuda-nvcc={torch.version.cuda}"
+    folder, wanted = parent / "environment", f"cuda-nvcc={version}"
     subprocess.run(
         ["micromamba", "create", "-qyp", folder, "-c", "conda-forge", wanted], check=True
     )
     yield folder / "bin"
     shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def from_conda(tmp_path_factory):
+    with conda_nvcc(tmp_path_factory.mktemp("conda"), torch.version.cuda) as folder:
+        yield folder
 
 
 @pytest.fixture(params=["from_pypi", "from_conda"])
@@ -98,3 +104,18 @@ def test_the_stand_in_for_nv_target_gives_the_same_code(
         return (tmp_path / "kernel.ptx").read_text().partition(".entry")[2]
 
     assert ptx(from_pypi, "-I.") == ptx(from_conda) != ""
+
+
+def test_cuda_12_takes_the_real_kernels_for_a_pascal_card(tmp_path):
+    """As far as PTX, since it is the front end that refuses what a card lacks."""
+    from torch.utils import cpp_extension
+
+    units = sources.units(cuda=True, python=False)
+    kernels = {name: included for name, included in units.items() if name.endswith(".cu")}
+    flags = ["-arch=sm_61", "-ptx", "-std=c++20", "-Werror=all-warnings"]
+    flags += [*cpp_extension.COMMON_NVCC_FLAGS, *sources.NVCC_FLAGS, "-Wno-deprecated-gpu-targets"]
+    flags += [f"-I{folder}" for folder in [sources.CSRC, *cpp_extension.include_paths()]]
+    with conda_nvcc(tmp_path, "12.9") as folder:
+        for unit in sources.write_units(tmp_path, kernels):
+            subprocess.run([folder / "nvcc", *flags, unit], cwd=tmp_path, check=True)
+            assert ".target sm_61" in unit.with_suffix(".ptx").read_text()

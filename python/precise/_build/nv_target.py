@@ -1,7 +1,7 @@
 """Stands in for `<nv/target>`, which CUDA's 16-bit headers include.
 
-It belongs to CCCL, which PyPI's `cuda-toolkit[nvcc]` leaves out. Those headers use it only to choose
-between two blocks of code by architecture, and the kernels need nothing else of CCCL.
+It belongs to CCCL, which PyPI's `cuda-toolkit[nvcc]` leaves out. Those headers use it only to
+choose between two blocks of code by architecture, and the kernels need nothing else of CCCL.
 """
 
 from pathlib import Path
