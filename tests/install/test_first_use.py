@@ -235,7 +235,7 @@ print(*set(sys.modules) - before)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    allowed = {"precise", *sys.stdlib_module_names}
+    allowed = {"precise", "_precise_C", *sys.stdlib_module_names}
     added = [name for name in result.stdout.split() if not name.startswith("_sysconfigdata")]
     assert [name for name in added if name.partition(".")[0] not in allowed] == []
     assert "precise" not in result.stderr or torch.cuda.is_available()
