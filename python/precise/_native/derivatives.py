@@ -65,7 +65,7 @@ def kernel(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
     if op.name.endswith("_backward") or (_backward_of(op) and any(map(_has_tangent, tensors))):
         return checked_formula(op, *map(_with_tangent_in_own_dtype, args), **kwargs)
     with enable_single_level_autograd_function():
-        return _Precise.apply((op, keys, kwargs), *args)
+        return _Precise.apply((op, keys, kwargs), *args)  # type: ignore[attr-defined]
 
 
 def _backward_of(op: Op) -> Op | None:

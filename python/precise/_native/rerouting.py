@@ -10,7 +10,7 @@ from .._ops import OPS, Op
 
 # For a device that has no kernels of ours, the binary runs the formula in ATen ops.
 _NO_KERNELS = torch.DispatchKeySet(torch.DispatchKey.XPU)
-_libraries = []
+_libraries: list[torch.library.Library] = []
 
 
 def avoid(capabilities: Collection[tuple[int, int]]) -> None:

@@ -38,7 +38,7 @@ def broadcasts_to(shape: Sequence[int], to: Sequence[int]) -> bool:
 def refuse_stray_number(op: str, name: str, dtype: torch.dtype | None) -> None:
     """torch takes any number for a dtype, and can crash as it hands it to a kernel in Python."""
     if not torch.jit.is_scripting():  # noqa: SIM102 (TorchScript skips only a whole block)
-        if type(dtype) is int and dtype not in _FLOAT_NUMBERS:
+        if isinstance(dtype, int) and dtype not in _FLOAT_NUMBERS:
             raise RuntimeError(f"precise::{op}: {name} must be a floating dtype, but got {dtype}")
 
 
