@@ -5,6 +5,8 @@
 #include <c10/util/Exception.h>
 #include <torch/csrc/stable/c/shim.h>
 
+#include <atomic>
+#include <exception>
 #include <fstream>
 #include <string>
 
@@ -45,12 +47,27 @@ void parallel_for(int64_t count, int64_t grain, c10::function_ref<void(int64_t, 
     body(0, count);
     return;
   }
-  const auto call = [](int64_t begin, int64_t end, void* context) {
-    (*static_cast<decltype(body)*>(context))(begin, end);
+  // An exception would come back through torch's C interface as a bare status.
+  struct Context {
+    decltype(body) run;
+    std::atomic<bool> failed{false};
+    std::exception_ptr error{};
+  } context{body};
+  const auto call = [](int64_t begin, int64_t end, void* pointer) {
+    auto& shared = *static_cast<Context*>(pointer);
+    try {
+      shared.run(begin, end);
+    } catch (...) {
+      if (!shared.failed.exchange(true)) {
+        shared.error = std::current_exception();
+      }
+    }
   };
-  const auto status = torch_parallel_for(0, count, grain, call, &body);
-  TORCH_CHECK(
-      status == AOTI_TORCH_SUCCESS, "precise: a CPU kernel failed, most likely for lack of memory");
+  const auto status = torch_parallel_for(0, count, grain, call, &context);
+  if (context.error) {
+    std::rethrow_exception(context.error);
+  }
+  TORCH_CHECK(status == AOTI_TORCH_SUCCESS, "precise: torch could not start its threads");
 }
 
 bool is_better_stored_past_cache(

@@ -13,9 +13,10 @@ constexpr int64_t kMinTileSide = 128;
 constexpr int64_t kThinElements = 1 << 17;
 // Multiply-adds that are worth a task, and the tasks that a product should make if it can.
 constexpr int64_t kMinTaskWork = 1 << 20;
+constexpr int64_t kLongTaskWork = 1 << 28;
 constexpr int64_t kWantedTasks = 4;
 constexpr int64_t kMaxSlots = 16;
-constexpr int64_t kMaxSlotElements = 1 << 19;  // of all slots together
+constexpr int64_t kMaxSlotElements = 1 << 20;  // of all slots together
 
 // The step that cuts `size` into about equal parts of at most `longest`. Few parts come in a power
 // of two, which the usual numbers of threads share evenly.
@@ -46,13 +47,18 @@ Tiling plan_tiles(const ProductSizes& sizes, bool /*is_narrow*/) {
          is_worth(2 * tiles() * slots) && 2 * slots * rows * columns <= kMaxSlotElements) {
     slots *= 2;
   }
-  while (tiles() * slots < kWantedTasks && is_worth(2 * tiles() * slots)) {
-    int64_t& longer = tile.rows >= tile.columns ? tile.rows : tile.columns;
-    if (longer < 2 * kMinTileSide) {
-      break;
+  const auto halve_tiles = [&](int64_t wanted, int64_t min_side, int64_t min_work) {
+    while (tiles() * slots < wanted && work >= 2.0 * tiles() * slots * min_work) {
+      int64_t& longer = tile.rows >= tile.columns ? tile.rows : tile.columns;
+      if (longer < 2 * min_side) {
+        break;
+      }
+      longer = round_up(longer / 2, 16);
     }
-    longer = round_up(longer / 2, 16);
-  }
+  };
+  halve_tiles(kWantedTasks, kMinTileSide, kMinTaskWork);
+  // Smaller tiles cost a few percent, which is worth it for more threads only on a long product.
+  halve_tiles(4 * kWantedTasks, 2 * kMinTileSide, kLongTaskWork);
   return {tile, slots};
 }
 

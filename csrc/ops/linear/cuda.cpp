@@ -15,7 +15,7 @@ Tiling plan_linear_tiles(const ProductSizes& sizes, bool is_narrow) {
   if (is_narrow) {  // only the result may need a buffer
     const int64_t columns =
         std::clamp<int64_t>(sizes.columns, 1, kBlockElements / side(sizes.rows));
-    return {{kBlockElements / columns, columns, sizes.depth}};
+    return {{kBlockElements / columns, columns, std::min(sizes.depth, kBlockElements)}};
   }
   // A long side goes to the rows, unless only the depth has one, as for the weight's gradient.
   const int64_t columns = side(sizes.columns);
