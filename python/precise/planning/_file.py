@@ -173,7 +173,9 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _show(value: Any) -> str:
-    text = {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value)
+    if isinstance(value, (list, dict)):
+        return "a list" if isinstance(value, list) else "an object"
+    text = json.dumps(value)
     return text if len(text) < 80 else f"{text[:76]}..."
 
 

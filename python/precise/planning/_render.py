@@ -44,7 +44,8 @@ def render(plan: Plan) -> str:
     )
     if math.isfinite(plan.headroom):
         factor = f"{float(f'{plan.headroom:.2g}'):,g}"
-        lines.append(f"Least headroom below {dtype}'s limit: {factor} times, at {plan.tightest}")
+        place = f", at {plan.tightest}" if plan.tightest else ""
+        lines.append(f"Least headroom below {dtype}'s limit: {factor} times{place}")
     return "\n".join(lines)
 
 

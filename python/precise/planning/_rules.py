@@ -122,7 +122,9 @@ class Rule:
             if self.wide_inputs is not None:
                 args = [self._convert(key, value) for key, value in enumerate(args)]
                 kwargs = {key: self._convert(key, value) for key, value in kwargs.items()}
-            if len(args) == 1 and self._is_plain_linear(forward):
+            # Most modules that run are torch's own Linear, whose one op needs no guard to find.
+            is_linear = getattr(forward, "func", None) is _LINEAR_FORWARD
+            if is_linear and len(args) == 1 and self.make_guard is None:
                 return self._run_linear(args[0], module.weight, module.bias)
             if self.trusted == ANY or (
                 self.trusted is not None and count_wide(args, kwargs) <= self.trusted
@@ -133,10 +135,6 @@ class Rule:
         finally:
             if outer is not None:
                 torch._C._push_on_torch_function_stack(outer)
-
-    def _is_plain_linear(self, forward: Any) -> bool:
-        """Most modules that run are torch's own `Linear`, whose one op needs no guard to find."""
-        return getattr(forward, "func", None) is _LINEAR_FORWARD and self.make_guard is None
 
     def _run_linear(self, x: Tensor, weight: Any, bias: Any) -> Tensor:
         """What a guard would do, with the two common cases first."""

@@ -84,7 +84,7 @@ class Search:
         for peak, mask, place in self.needs:
             if not mask & chosen:
                 cheapest = self._cheapest(mask)
-                unmet.append((peak, place, cheapest and self._share([cheapest])))
+                unmet.append((peak, place, None if cheapest is None else self._share([cheapest])))
         return unmet
 
     def largest_left(self, chosen: int) -> list[str]:

@@ -46,7 +46,8 @@ def survey_op(
             return tensors_in(func(*changed, **options))
 
     with books.measuring():
-        if _ops.is_cast(name, args, kwargs) and operands and _is_float(result):
+        is_cast = operands and _ops.is_cast(name, args, kwargs)
+        if is_cast and isinstance(result, Tensor) and result.is_floating_point():
             return _cast(books, site, args[0], result, inputs)
         if not is_in_place:
             _count_flips(books, name, operands, tensors_in(result), again)
@@ -150,7 +151,3 @@ def _count_flips(
     )
     for tensor in live if flipped else ():
         books.charges.add_choice(tensor, losses[id(tensor)], flipped / _EXAGGERATION)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point()
