@@ -117,7 +117,7 @@ class Rule:
     def __call__(
         self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
-        outer = _take_off_guard()
+        outer = _take_off_guard() if torch._C._len_torch_function_stack() else None
         try:
             if self.wide_inputs is not None:
                 args = [self._convert(key, value) for key, value in enumerate(args)]
@@ -143,7 +143,8 @@ class Rule:
             if x.dtype == torch.float32:
                 x = x.half() if dtype == torch.float16 else x.bfloat16()
             if x.dtype == dtype and treatment is not None:
-                return treatment.add_offset(sum_in_float32(x, weight, bias))
+                result = sum_in_float32(x, weight, bias)
+                return result if treatment.offset is None else treatment.add_offset(result)
             if x.dtype == dtype and (bias is None or bias.dtype == dtype):
                 return F.linear(x, weight, bias)
         return Guard(self).handle("linear", F.linear, (x, weight, bias), {})
@@ -163,8 +164,8 @@ def count_wide(args: Sequence[Any], kwargs: dict[str, Any]) -> int:
 
 
 def _take_off_guard() -> Guard | None:
-    depth = torch._C._len_torch_function_stack()
-    if depth and isinstance(torch._C._get_function_stack_at(depth - 1), Guard):
+    top = torch._C._get_function_stack_at(torch._C._len_torch_function_stack() - 1)
+    if isinstance(top, Guard):
         return torch._C._pop_torch_function_stack()
     return None
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from .._core.nested import map_tensors, tensors_in
 from .._trace import numeric
 from .._trace._measures import norm
+from . import _ops
 from ._books import TINY, Books, place_of, run_with_gradients
 from ._ledger import ALWAYS, Key, Tally
 from ._observe import Site, extent
@@ -34,6 +35,8 @@ def survey_product(books: Books, site: Site, product: Product) -> Any:
             _operand(books, site, product, index, tally, wide, widen, scale)
             for index in range(len(product.operands))
         ]
+        if isinstance(product, Attention):  # A wide mask would only be rounded in every layer.
+            ledger.cached |= books.union(_ops.floats_in(product.args[3:], product.kwargs))
         if product.bias is not None and (name := books.value(product.bias).stored):
             ledger.note_peak(widen, name, books.stored_peak(product.bias))
     result = run_with_gradients(product.run, (operands, product.bias), {})
