@@ -20,8 +20,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import precise
 
 MODEL = "distilbert/distilgpt2"
-FLOAT32, PLAIN, OURS = "float32", "bfloat16", "bfloat16, precise.optim.AdamW"
-STYLES = {FLOAT32: ("black", "-"), PLAIN: ("tab:red", "-"), OURS: ("tab:blue", "--")}
+FLOAT32, PLAIN = "float32", "bfloat16, torch's AdamW"
+OURS, ROUNDED = "bfloat16, our AdamW", "bfloat16, our AdamW, from rounded weights"
+STYLES = {
+    FLOAT32: ("black", "-"),
+    PLAIN: ("tab:red", "-"),
+    OURS: ("tab:blue", "--"),
+    ROUNDED: ("tab:green", ":"),
+}
 LENGTH, ROWS, HELD_OUT_ROWS = 64, 1, 4
 
 
@@ -63,10 +69,12 @@ def fine_tune(pretrained: Any, kind: str, seed: int, data: Any, options: Any) ->
     rows, held_out = data
     model = copy.deepcopy(pretrained).to(torch.float32 if kind == FLOAT32 else bfloat16)
     params = model.requires_grad_(False).transformer.h.requires_grad_().parameters()
-    if kind == OURS:
-        optimizer = precise.optim.AdamW(params, options.lr, seed=seed)
-    else:
+    if kind in (FLOAT32, PLAIN):
         optimizer = torch.optim.AdamW(params, options.lr, fused=True)
+    else:
+        optimizer = precise.optim.AdamW(params, options.lr, seed=seed)
+    if kind == OURS:
+        precise.optim.load_wide_state_dict(model, optimizer, pretrained.state_dict())
 
     order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))
     curve = {}
@@ -81,8 +89,12 @@ def fine_tune(pretrained: Any, kind: str, seed: int, data: Any, options: Any) ->
         optimizer.step()
         optimizer.zero_grad()
 
-    state = precise.optim.wide_state_dict(model, optimizer) if kind == OURS else model.state_dict()
-    blocks = [(state[k], v) for k, v in pretrained.state_dict().items() if ".h." in k]
+    is_ours = kind in (OURS, ROUNDED)
+    state = precise.optim.wide_state_dict(model, optimizer) if is_ours else model.state_dict()
+    start = pretrained.state_dict()
+    if kind in (PLAIN, ROUNDED):
+        start = {name: weight.bfloat16() for name, weight in start.items()}
+    blocks = [(state[k], v) for k, v in start.items() if ".h." in k]
     same = sum((new == old).sum().item() for new, old in blocks)
     final = curve[options.steps]
     if kind != FLOAT32:
@@ -94,7 +106,8 @@ def fine_tune(pretrained: Any, kind: str, seed: int, data: Any, options: Any) ->
 
 def plot(runs: dict[str, list[Run]], path: str) -> None:
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for kind, (color, style) in STYLES.items():
+    for kind in runs:
+        color, style = STYLES[kind]
         losses = torch.tensor([list(run.curve.values()) for run in runs[kind]])
         steps = list(runs[kind][0].curve)
         axes.plot(steps, losses.mean(0), style, color=color, marker=".", label=kind)
@@ -116,15 +129,16 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--every", type=int, default=8, help="steps between evaluations")
     parser.add_argument("--seeds", type=int, default=3, help="each chooses the batches")
+    parser.add_argument("--runs", nargs="+", choices=STYLES, default=list(STYLES))
     parser.add_argument("--plot", help="where to save the curves")
     options = parser.parse_args()
 
     pretrained = AutoModelForCausalLM.from_pretrained(
-        MODEL, dtype=bfloat16, attn_implementation="eager"
+        MODEL, dtype=torch.float32, attn_implementation="eager"
     )
-    pretrained.to(options.device).eval()  # All runs start from these weights, with no dropout.
+    pretrained.to(options.device).eval()  # no dropout
     data = load_rows(options.device)
-    runs: dict[str, list[Run]] = {kind: [] for kind in STYLES}
+    runs: dict[str, list[Run]] = {kind: [] for kind in options.runs}
     for seed in range(options.seeds):
         for kind, done in runs.items():
             done.append(fine_tune(pretrained, kind, seed, data, options))
