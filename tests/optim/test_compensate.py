@@ -60,6 +60,7 @@ def test_the_bits_of_float32_also_after_resuming(make):
     for param, twin in zip(model, wide, strict=True):
         state = {k: v for k, v in optimizer.state[param].items() if k != "bfloat16_remainder"}
         assert_same(state, plain.state[twin])
+        assert list(state) == list(plain.state[twin])  # Ranks gather their state key by key.
 
 
 @pytest.mark.filterwarnings("error")

@@ -197,7 +197,9 @@ class Compensating(Optimizer):
                 )
             if missing := sorted(self.defaults.keys() - group.keys() - _OPTIONAL):
                 raise self._misfit(f"its groups lack {missing}, so another optimizer saved it")
-            groups.append({key: own[key] for key in own.keys() & _OPTIONAL} | group)
+            groups.append(
+                group | {k: v for k, v in own.items() if k in _OPTIONAL and k not in group}
+            )
             self._check_group(groups[-1])
         return groups
 

@@ -191,8 +191,9 @@ class Compensated(Compensating):
             return tensor.to(param.device)
 
         state = {}
-        for key in saved.keys() - REMAINDER.values():
-            value = saved[key]
+        for key, value in saved.items():  # in order, since ranks gather their state key by key
+            if key in REMAINDER.values():
+                continue
             if isinstance(value, Tensor):
                 self._check_shape(param, key, value)
             state[key] = copy.deepcopy(value)

@@ -57,7 +57,7 @@ def take_over(optimizer: Optimizer, worker: Optimizer, groups: list[Group]) -> N
     vars(optimizer).update({k: v for k, v in vars(worker).items() if k not in apart})
     optimizer.state.update(_shared_state(worker))
     for group, changed in zip(groups, worker.param_groups, strict=True):
-        for key in changed.keys() - _PER_PARAM:
+        for key in (key for key in changed if key not in _PER_PARAM):
             if _is_number(group.get(key)):
                 group[key].copy_(changed[key])  # A scheduler may hold this very tensor.
             else:
