@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 
 import precise
 from precise.testing import _graph, _rules, _subject, gradcheck
@@ -243,3 +244,12 @@ def test_few_subsets_separate_every_pair_of_inputs(count):
     memberships = [{k for k, subset in enumerate(subsets) if a in subset} for a in range(count)]
     assert all(a - b for a in memberships for b in memberships if a is not b)
     assert len(subsets) <= 16
+
+
+@pytest.mark.parametrize("function", [Product, WritesToGradOutput])
+def test_a_function_under_activation_checkpointing(function):
+    def fn(a, b):
+        return checkpoint(lambda a, b: function.apply(a.sin(), b), a, b, use_reentrant=False)
+
+    broken = [name for name, _ in check(fn, pair()).broken_rules]
+    assert broken == ([] if function is Product else ["keeps_grad_output"])

@@ -56,7 +56,8 @@ def outside_leaves(evaluation: Evaluation) -> list[Tensor]:
 
 def has_16_bit_values(subject: Subject, weights: Tensor) -> bool:
     """Whether autograd sees a 16-bit tensor between the inputs and the outputs."""
-    evaluation, sizes = subject.again(), set()
+    evaluation = subject.again()
+    sizes: set[int] = set()
 
     def note(gradients: Gradients) -> None:
         sizes.update(g.dtype.itemsize for g in gradients if g is not None)

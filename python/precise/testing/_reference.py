@@ -193,7 +193,9 @@ def check_values(subject: Subject, oracle: Oracle, generator: torch.Generator) -
         elif got.numel():
             precision = Precision.of(*inputs, *({got.dtype} & TARGETS.keys()))
             if got.dtype in TARGETS:
-                table = _compare(*(widen(y)[None] for y in (got, exact, rounded)), precision)
+                table = _compare(
+                    widen(got)[None], widen(exact)[None], widen(rounded)[None], precision
+                )
                 checks.append(_judge(name, got.shape, table, precision, gradient=False))
             elif got.is_floating_point():
                 oracle.notes.append(f"{name} is not checked: it is {got.dtype}")

@@ -331,7 +331,7 @@ def _with_nones(received: Mapping[Key, Gradients]) -> Iterator[dict[Key, Gradien
 
 def _subsets(slots: Sequence[int]) -> list[tuple[int, ...]]:
     """Few proper subsets, such that for any two slots one has the first and not the second."""
-    subsets = [(slot,) for slot in slots] if 1 < len(slots) <= _ALONE else []
+    subsets: list[tuple[int, ...]] = [(slot,) for slot in slots if 1 < len(slots) <= _ALONE]
     for bit in range((len(slots) - 1).bit_length()):
         subsets += [
             tuple(slot for k, slot in enumerate(slots) if k >> bit & 1 == side) for side in (0, 1)
