@@ -13,13 +13,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from .._ops import OPS, Op
+from .checked import checked_formula
 
 _BELOW_AUTOGRAD = torch._C._after_ADInplaceOrView_keyset
-
-
-def checked_formula(op: Op, *args: Any, **kwargs: Any) -> Any:
-    op.check(*args, **kwargs)
-    return op.decomposition(*args, **kwargs)
 
 
 def below_autograd(op: Op, keys: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -80,6 +76,8 @@ def _inputs(op: Op) -> list[str]:
 # Inside the dispatcher, `torch.func` has already picked one of its levels. `autograd.Function`
 # would try to handle them all again; its base class serves just the current one.
 class _Precise(torch.autograd.function._SingleLevelFunction):
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
+
     @staticmethod
     def forward(ctx: Any, call: tuple[Op, Any, dict[str, Any]], *args: Any) -> Any:
         op, keys, kwargs = call

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._ops import OPS, Op
 from . import derivatives
+from .checked import checked_formula
 
 # The kinds of device that have autocast, and the names of their dispatch keys.
 _AUTOCAST_KEYS = {
@@ -21,8 +22,8 @@ _library = torch.library.Library("precise", "IMPL")
 def register() -> None:
     for op in OPS.values():
         for key in ("CPU", "CUDA") if op.composite else ("CompositeExplicitAutograd",):
-            _register(op, key, _compute)
-        fake = op.check if op.mutated else partial(derivatives.checked_formula, op)
+            _register(op, key, checked_formula)
+        fake = op.check if op.mutated else partial(checked_formula, op)
         torch.library.register_fake(op.overload, fake, lib=_library)
         if op.mutated:
             _register(op, "Autograd", derivatives.refuse_if_tracked, with_keyset=True)
@@ -39,28 +40,6 @@ def _register(op: Op, key: str, kernel: Callable[..., Any], with_keyset: bool = 
         return kernel(op, *args, **kwargs)
 
     _library.impl(op.name, call, key, with_keyset=with_keyset)
-
-
-def _compute(op: Op, *args: Any, **kwargs: Any) -> Any:
-    for name, value in op.named(args, kwargs).items():
-        for tensor in value if isinstance(value, list) else [value]:
-            if isinstance(tensor, Tensor):
-                _check_storage(op, name, tensor)
-    return derivatives.checked_formula(op, *args, **kwargs)
-
-
-def _check_storage(op: Op, name: str, tensor: Tensor) -> None:
-    """ATen's kernels would read past a storage that has been shrunk, as FSDP shrinks them."""
-    plain = tensor.layout == torch.strided and not tensor.is_nested
-    if not (plain and (tensor.is_cpu or tensor.is_cuda) and tensor.numel()):
-        return
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
-    if tensor.untyped_storage().nbytes() < needed:
-        raise RuntimeError(
-            f"precise::{op.name}: the storage of {name}, of shape {tuple(tensor.shape)}, has been "
-            "freed or shrunk, as FSDP does with parameters between uses"
-        )
 
 
 def _bump_versions(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
