@@ -139,3 +139,4 @@ def test_all_samples_share_their_launches(emulator):
         torch.ops.precise.srelu(x, *[parameter] * 4)
         torch.ops.precise.srelu_backward(x, x, *[parameter] * 4, [True] * 5)
     assert launches.total() == 3
+    assert sum(wide for _, wide in launches) == 2  # the third adds up the sums

@@ -119,6 +119,7 @@ int main() {
   test_offsets({1, 1, kHuge});
   test_offsets({kLarge / 4096, 4, 1024});
   test_offsets({2, 2, kLarge / 2});
+  test_offsets({kHuge / 8, 8, 1});
   test_offsets({kLarge / 64, 64, 1});
   test_offsets({kLarge / 147 + 9, 3, 49});
   test_offsets({2, kLarge, 1});
