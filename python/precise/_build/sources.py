@@ -1,4 +1,4 @@
-"""The one description of sources and flags, for pip, the first import and CMake alike.
+"""The one description of sources and flags, for pip, the first call and CMake alike.
 
 It needs no torch. Run as a script, it writes the translation units to a folder for CMake.
 """
@@ -31,7 +31,7 @@ def units(*, cuda: bool, python: bool) -> dict[str, list[str]]:
     """Each translation unit's file name, and the sources that it includes.
 
     Parsing torch's headers takes far longer than compiling any one of our files, so files are
-    compiled in groups. That makes the first import several times shorter.
+    compiled in groups. That makes the build several times shorter.
     """
     host = find("core/*.cpp", "ops/*/*.cpp")
     for_cuda = find("core/cuda.cpp", "ops/*/cuda.cpp")
