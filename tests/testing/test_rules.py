@@ -151,7 +151,9 @@ def test_rules_that_are_kept(function, dtype):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "reference"), [(torch.float32, None), (torch.bfloat16, product)], ids=str
+    ("dtype", "reference"),
+    [(torch.float32, None), (torch.bfloat16, product)],
+    ids=["alone", "reference"],
 )
 @pytest.mark.parametrize(("function", "rule", "words"), BREAKERS)
 def test_a_broken_rule_is_named_and_can_be_skipped(function, rule, words, dtype, reference):
