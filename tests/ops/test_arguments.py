@@ -62,6 +62,7 @@ WITH_DTYPES = [name for name, op in OPS.items() if "ScalarType" in op.schema]
 
 @pytest.mark.parametrize("name", WITH_DTYPES)
 @pytest.mark.parametrize("dtype", [99, -1, torch.int8], ids=str)
+@pytest.mark.not_emulated  # torch crashes when it hands a stray dtype to a kernel in Python
 def test_a_dtype_that_is_no_float(device, name, dtype):
     given = good_call(name, device)
     for argument in (a.name for a in OPS[name].arguments if a.name.endswith("dtype")):
