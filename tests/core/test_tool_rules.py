@@ -295,14 +295,14 @@ def restless():
     return Net(during, length=0, norm=nn.BatchNorm1d(2, affine=False))
 
 
-def check_interrupts(run, make, count):
+def check_interrupts(run, make, count, file=""):
     """Interrupt `run(model)` at `count` points, each the first or the last time at some line."""
     run(make())  # Imports and caches.
     finished, lines = make(), []
     traced(functools.partial(run, finished), lines.append)
     last = {line: index for index, line in enumerate(lines)}
     first = {line: index for index, line in reversed(list(enumerate(lines)))}
-    points = sorted({*first.values(), *last.values()})
+    points = sorted(i for i in {*first.values(), *last.values()} if lines[i][0].endswith(file))
 
     for point in random.Random(0).sample(points, min(count, len(points))):
         model, seen = make(), []
@@ -326,6 +326,13 @@ def check_interrupts(run, make, count):
 @pytest.mark.parametrize("count", [30, pytest.param(600, marks=pytest.mark.slow)])
 def test_ctrl_c_propagates_and_leaves_all_or_nothing(tool, count):
     check_interrupts(lambda model: tool.run(model, example()), restless, count)
+
+
+def test_ctrl_c_at_every_line_that_moves_a_plans_guards():
+    def run(model):
+        precise.plan(model, [example()], torch.float16)
+
+    check_interrupts(run, restless, 1000, file="_rules.py")
 
 
 @functools.cache

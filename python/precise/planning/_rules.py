@@ -130,8 +130,15 @@ class Rule:
                 self.trusted is not None and count_wide(args, kwargs) <= self.trusted
             ):
                 return forward(*args, **kwargs)
-            with Guard(self) if self.make_guard is None else self.make_guard(self, args, kwargs):
-                return forward(*args, **kwargs)
+            guard = Guard(self) if self.make_guard is None else self.make_guard(self, args, kwargs)
+            with guard:
+                try:
+                    return forward(*args, **kwargs)
+                except KeyboardInterrupt:  # It may have come while a child had the guard off.
+                    if torch._C._len_torch_function_stack():
+                        _take_off_guard()
+                    torch._C._push_on_torch_function_stack(guard)
+                    raise
         finally:
             if outer is not None:
                 torch._C._push_on_torch_function_stack(outer)
