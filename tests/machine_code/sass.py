@@ -135,7 +135,9 @@ class Kernel:
 
         def divides(i):
             if i.name == "CALL":
-                return any(divides(self.code[address]) for address in self._reachable(i.target))
+                called = [self.code[address] for address in self._reachable(i.target)]
+                # sm_80 also leaves a long loop by a call, which never returns.
+                return all(j.name != "EXIT" for j in called) and any(map(divides, called))
             return i.name == "I2F" and "RP" in i.modifiers and {"U64", "S64"} & set(i.modifiers)
 
         return sorted(filter(divides, instructions), key=lambda i: i.address)
