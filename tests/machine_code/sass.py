@@ -133,12 +133,19 @@ class Kernel:
         for which it converts the divisor, rounding up.
         """
 
-        def divides(i):
-            if i.name == "CALL":
-                called = [self.code[address] for address in self._reachable(i.target)]
-                # sm_80 also leaves a long loop by a call, which never returns.
-                return all(j.name != "EXIT" for j in called) and any(map(divides, called))
+        def starts_division(i):
             return i.name == "I2F" and "RP" in i.modifiers and {"U64", "S64"} & set(i.modifiers)
+
+        def into_calls(address):
+            i = self.code[address]
+            return [*self.successors(i), *([i.target] if i.name == "CALL" else [])]
+
+        def divides(i):
+            if i.name != "CALL":
+                return starts_division(i)
+            called = [self.code[address] for address in self._reach(i.target, into_calls, None)]
+            # sm_80 also uses a call as a plain jump. One that can end the kernel is no routine.
+            return all(j.name != "EXIT" for j in called) and any(map(starts_division, called))
 
         return sorted(filter(divides, instructions), key=lambda i: i.address)
 
