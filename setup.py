@@ -26,7 +26,7 @@ def build_binary() -> Path:
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     choice = importlib.import_module("precise_build.choice")
     # The binary may be for other machines, so it has CUDA kernels whenever nvcc can make them.
-    best = choice.choose(with_cuda=True, retry=True)
+    best = choice.choose(with_cuda=True, retry=True, portable=True)
     try:
         library = choice.cache.build(best.better) if best.better else choice.obtain(best).library
     except choice.BuildError as error:

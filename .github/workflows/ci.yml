@@ -57,7 +57,7 @@ jobs:
       - name: Install torch and nvcc
         run: >-
           pip install --no-cache-dir torch==${{ matrix.torch }} 'cuda-toolkit[nvcc]'
-          ninja pybind11 'setuptools>=70.1'
+          ninja 'setuptools>=70.1'
       - run: make wheel
       - name: Use the wheel with no compiler and an empty cache
         run: |

@@ -3,8 +3,13 @@
 
 #include "kernel/cpu/runtime.h"
 
+// The build defines this for a binary that is loaded only where that instruction set is in use.
+#if !defined(PRECISE_ONLY_ISA) && !defined(__x86_64__)
+#define PRECISE_ONLY_ISA baseline
+#endif
+
 // Declares `cpu::<instruction set>::name`, and `cpu::name()`, which returns the one in use.
-#ifdef __x86_64__
+#ifndef PRECISE_ONLY_ISA
 #define PRECISE_DECLARE_CPU_KERNELS(Table, name)                                                 \
   namespace baseline {                                                                           \
   extern const Table name;                                                                       \
@@ -21,11 +26,11 @@
   }
 #else
 #define PRECISE_DECLARE_CPU_KERNELS(Table, name) \
-  namespace baseline {                           \
+  namespace PRECISE_ONLY_ISA {                   \
   extern const Table name;                       \
   }                                              \
   inline const Table& name() {                   \
-    return baseline::name;                       \
+    return PRECISE_ONLY_ISA::name;               \
   }
 #endif
 

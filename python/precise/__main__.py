@@ -6,11 +6,12 @@ import platform
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import torch
 
 from . import _native
-from ._build import choice, sources
+from ._build import cache, choice, sources
 
 
 def describe(obstacle: str | None = None) -> dict[str, str]:
@@ -22,9 +23,8 @@ def describe(obstacle: str | None = None) -> dict[str, str]:
         facts["CPU kernels"] = "none: the ops run in plain PyTorch"
     else:
         facts["extension"] = f"{module.__file__}, built for torch {module.torch_version}"
-        facts["CPU kernels"] = (
-            f"{module.instruction_set} in use; built: {', '.join(sources.INSTRUCTION_SETS)}"
-        )
+        built = cache.only_isa(Path(module.__file__)) or ", ".join(sources.INSTRUCTION_SETS)
+        facts["CPU kernels"] = f"{module.instruction_set} in use; built: {built}"
     reason = obstacle or _native.why_no_cuda()
     if module is not None and module.cuda_architectures:
         facts["CUDA kernels"] = f"built for {module.cuda_architectures}"
@@ -51,7 +51,7 @@ def _build(with_cuda: bool, retry: bool) -> str | None:
     if not _native.is_loaded():
         with warnings.catch_warnings():  # the report says the same
             warnings.filterwarnings("ignore", "precise ")
-            _native.load(with_cuda=with_cuda, retry=retry)
+            _native.load(with_cuda=with_cuda, retry=retry, portable=True)
         return None
     best = choice.choose(with_cuda=with_cuda, retry=retry)
     if best.better is not None and not (best := choice.obtain(best)).obstacle:

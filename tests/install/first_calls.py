@@ -99,7 +99,7 @@ def in_a_loaded_script(folder):
 def after_an_interrupted_build(folder):
     from precise._build import choice
 
-    def interrupt(_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     obtain, choice.obtain = choice.obtain, interrupt
@@ -129,7 +129,7 @@ def run(case, folder, library):
     import precise
     from precise._build import cache
 
-    def build(cuda):
+    def build(cuda, portable):
         builds.append(threading.Event().wait(0.1))
         return Path(library)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import precise
 from precise import _native
-from precise._build import cache, sources
+from precise._build import cache, host, sources
 
 # Compiles nothing, and "links" by copying the library that this test run has loaded.
 COMPILER = """#!/bin/sh
@@ -49,7 +49,9 @@ class Machine:
         ignore = shutil.ignore_patterns("csrc", "_prebuilt")
         shutil.copytree(Path(precise.__file__).parent, self.package, ignore=ignore)
         shutil.copytree(sources.CSRC, self.package / "csrc")
-        self.cache = root / "a $cache/precise" / cache.key()
+        self.prebuilt = self.package / "_prebuilt" / cache.key()
+        self.portable_cache = root / "a $cache/precise" / cache.key()
+        self.cache = self.portable_cache / (host.instruction_set() or "")  # a first call's
         compiler = root / "stand-in g++"
         compiler.write_text(COMPILER.format(root=root, library=self.library))
         compiler.chmod(0o755)

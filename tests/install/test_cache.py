@@ -28,7 +28,7 @@ def builds(tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     started = []
 
-    def compile_extension(work, earlier, cuda, log):
+    def compile_extension(work, earlier, cuda, log, only_isa):
         started.append(str(cuda.code) if cuda else "cpu")
         if cuda and (tmp_path / "nvcc is broken").exists():
             raise BuildError("the build failed: planted.")
@@ -79,6 +79,31 @@ def test_a_binary_is_reused_until_something_changes(builds, monkeypatch, change)
     assert choice.choose().library is None
     assert obtain() != first
     assert len(builds) == 2
+
+
+def test_a_binary_for_one_instruction_set_serves_no_other_and_no_wheel(builds, monkeypatch):
+    def first_call_with(capability):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        return choice.obtain(choice.choose(), portable=False).library
+
+    monkeypatch.setattr(sources, "INSTRUCTION_SETS", ["baseline", "avx2", "avx512"])
+    libraries = [first_call_with(each) for each in ("AVX512", "DEFAULT", "AVX512", "AVX2")]
+    assert list(map(cache.only_isa, libraries)) == ["avx512", "baseline", "avx512", "avx2"]
+    assert len(builds) == 3
+
+    portable = obtain(portable=True).library
+    assert cache.only_isa(portable) is None
+    assert first_call_with("AVX512") == first_call_with("DEFAULT") == portable
+    assert len(builds) == 4
+
+
+def test_a_cuda_build_that_failed_at_a_first_call_is_not_repeated(builds, move_to, tmp_path):
+    move_to((8, 0))
+    (tmp_path / "nvcc is broken").touch()
+    first = choice.obtain(choice.choose(), portable=False)
+    assert "planted" in first.obstacle
+    assert obtain() == first
+    assert builds == ["8.0+PTX", "cpu"]
 
 
 def test_a_build_can_be_forbidden(builds, move_to, monkeypatch):
@@ -159,13 +184,13 @@ def test_missing_tools_are_named(monkeypatch, tmp_path):
 
 def test_cuda_kernels_are_built_only_when_they_are_wanted(builds, move_to, monkeypatch):
     move_to()
-    assert obtain() == choice.Choice(cache.place_for(None))
+    assert obtain() == choice.Choice(cache.places_for(None)[0])
     obtain(with_cuda=True)
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.6")
     obtain()
     assert builds == ["cpu", "7.5;8.0;9.0+PTX", "8.6"]
     monkeypatch.setenv("PRECISE_NO_CUDA", "1")
-    assert obtain(with_cuda=True) == choice.Choice(cache.place_for(None))
+    assert obtain(with_cuda=True) == choice.Choice(cache.places_for(None)[0])
 
 
 def test_cuda_kernels_are_built_once_nvcc_appears(builds, move_to):

@@ -15,6 +15,7 @@ import torch
 from install.machine import USE_AN_OP, wait_until
 from install.stand_ins import LIBRARY, make_nvml, make_toolkit
 from precise import _native
+from precise._build import host, sources
 
 # Forking spares seven imports of torch. The children share nothing of precise.
 EIGHT_IMPORTERS = """
@@ -85,6 +86,21 @@ def test_a_build_shows_progress_and_the_compiler_may_be_a_command(machine):
     assert steps == [(str(i + 1), str(count)) for i in range(count)]
 
 
+@pytest.mark.skipif(not host.instruction_set(), reason="this architecture has one instruction set")
+def test_a_first_call_compiles_one_instruction_set_and_the_command_all(machine):
+    def kernels():
+        return sorted(name[4:-2] for name in machine.compiled if name.startswith("cpu_"))
+
+    machine.check(USE_AN_OP)
+    assert kernels() == [isa := _native.module.instruction_set]
+    assert f"built: {isa}\n" in machine.run("-m", "precise").stdout
+    assert machine.links == 1
+
+    (machine.cache / "cpu.so").unlink()
+    assert machine.run("-m", "precise", "build").stdout == f"{machine.portable_cache}/cpu.so\n"
+    assert kernels() == sorted([isa, *sources.INSTRUCTION_SETS])
+
+
 @pytest.mark.install
 def test_a_killed_build_does_not_break_the_next_import(machine):
     machine.hold_the_linker()
@@ -119,13 +135,13 @@ assert torch.ops.precise.srelu.default in precise.decompositions()
 precise.nn.SReLU(2)
 """
     assert "precise" not in machine.check(code).stderr
-    assert not machine.cache.exists()
+    assert not machine.portable_cache.exists()
 
 
 def test_a_binary_of_other_sources_is_never_loaded(machine):
     """It would load without complaint, being the real one, so only the check can keep it out."""
     machine.put_library(machine.cache)
-    machine.put_library(machine.package / "_prebuilt" / machine.cache.name)
+    machine.put_library(machine.prebuilt)
     with (machine.package / "csrc/ops/srelu/formula.h").open("a") as file:
         file.write("// edited\n")
     result = machine.run("-m", "precise", PRECISE_NO_BUILD="1")
@@ -136,7 +152,7 @@ def test_a_binary_of_other_sources_is_never_loaded(machine):
 
 
 def test_a_wheels_binary_that_cannot_load_gives_way_to_a_local_one(machine):
-    machine.put_library(machine.package / "_prebuilt" / machine.cache.name).write_bytes(LIBRARY)
+    machine.put_library(machine.prebuilt).write_bytes(LIBRARY)
     local = machine.put_library(machine.cache)
     result = machine.run("-m", "precise", "build")
     assert (result.returncode, result.stdout) == (0, f"{local}\n")

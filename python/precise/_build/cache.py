@@ -2,8 +2,12 @@
 
 A binary is `<root>/<key>/<name>.so`. The key covers all that has to match for it to load at all, so
 the match is checked before loading. The name is `cpu`, or says what GPU code it has.
+
+Such a binary is portable: it has CPU kernels for every instruction set. The first call of an op
+does not wait for those that it cannot use, and builds `<root>/<key>/<instruction set>/<name>.so`.
 """
 
+import contextlib
 import glob
 import os
 import shutil
@@ -56,20 +60,32 @@ def is_whole(library: Path) -> bool:
         return False
 
 
+def _folders() -> list[Path]:
+    """The cache's folder for portable binaries, then any for this instruction set alone."""
+    portable, isa = root() / key(), host.instruction_set()
+    return [portable, portable / isa] if isa else [portable]
+
+
+def only_isa(library: Path) -> str | None:
+    """The one instruction set of a binary that is not portable."""
+    return library.parent.name if library.parent.name in sources.INSTRUCTION_SETS else None
+
+
 def binaries() -> list[Path]:
-    """Those that match this torch and these sources, the installed ones first."""
-    name = key()
+    """Those that match this torch, these sources and this processor, the installed ones first."""
+    folders = _folders()
     # Unlike Path.glob, this takes a folder that cannot be read for an empty one.
     return [
         folder / file
-        for folder in (BUNDLED / name, root() / name)
+        for folder in (BUNDLED / folders[0].name, *folders)
         for file in sorted(glob.glob("*.so", root_dir=folder))
         if is_whole(folder / file)
     ]
 
 
-def place_for(cuda: Cuda | None) -> Path:
-    return root() / key() / f"{cuda.code.stem if cuda else 'cpu'}.so"
+def places_for(cuda: Cuda | None) -> list[Path]:
+    """Where a build would put its binary, the portable one first."""
+    return [folder / f"{cuda.code.stem if cuda else 'cpu'}.so" for folder in _folders()]
 
 
 def _failure_file(library: Path, cuda: Cuda | None) -> Path:
@@ -78,13 +94,13 @@ def _failure_file(library: Path, cuda: Cuda | None) -> Path:
 
 def earlier_failure(cuda: Cuda) -> str | None:
     """How this build failed when it was last tried with the same tools and settings."""
-    try:
-        return _failure_file(place_for(cuda), cuda).read_text(errors="replace")
-    except OSError:
-        return None
+    for library in places_for(cuda):
+        with contextlib.suppress(OSError):
+            return _failure_file(library, cuda).read_text(errors="replace")
+    return None
 
 
-def build(cuda: Cuda | None) -> Path:
+def build(cuda: Cuda | None, *, portable: bool = True) -> Path:
     """Of all the processes that call this together, one builds and the others share its outcome.
 
     The kernel drops the lock when its holder dies, and the library appears by an atomic rename. So
@@ -93,7 +109,7 @@ def build(cuda: Cuda | None) -> Path:
     host.check_tools()
     import filelock
 
-    library = place_for(cuda)
+    library = places_for(cuda)[0 if portable else -1]
     failure = _failure_file(library, cuda)
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
@@ -129,14 +145,15 @@ def _build(library: Path, cuda: Cuda | None) -> None:
     kernels = f"CPU and CUDA {dotted(cuda.code.toolkit)} ({cuda.code})" if cuda else "CPU"
     say(
         f"building {kernels} kernels for torch {torch.__version__} in {folder}. "
-        f"This takes {'a few minutes' if cuda else 'a minute or two'}, once."
+        f"This takes {'a few minutes' if cuda else 'about a minute'}, once."
     )
     objects = folder / f"objects-{compiler.signature(None)}"
     objects.mkdir(exist_ok=True)
     work = Path(tempfile.mkdtemp(prefix="work-", dir=folder))
     try:
-        built = compiler.compile_extension(work, objects, cuda, library.with_suffix(".log"))
-        if key() != folder.name:
+        log = library.with_suffix(".log")
+        built = compiler.compile_extension(work, objects, cuda, log, only_isa(library))
+        if folder not in _folders():
             raise BuildError("the sources changed during the build. Run the program again.")
         with built.open("rb") as file:  # or a power cut could leave the name without the bytes
             os.fsync(file.fileno())
@@ -148,7 +165,7 @@ def _build(library: Path, cuda: Cuda | None) -> None:
         raise
     finally:
         # Also after a failure: the CPU build that follows a failed CUDA build needs most of them.
-        if key() == folder.name:
+        if folder in _folders():
             for finished in compiler.finished_objects(work):
                 os.replace(finished, objects / finished.name)
         shutil.rmtree(work, ignore_errors=True)

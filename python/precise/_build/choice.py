@@ -35,7 +35,11 @@ def _merit(code: Code | None) -> tuple[int, int]:
 
 
 def choose(
-    *, with_cuda: bool = False, retry: bool = False, unloadable: Collection[Path] = ()
+    *,
+    with_cuda: bool = False,
+    retry: bool = False,
+    unloadable: Collection[Path] = (),
+    portable: bool = False,
 ) -> Choice:
     """Builds nothing.
 
@@ -43,8 +47,10 @@ def choose(
         with_cuda: Want CUDA kernels even if no card is visible and no architecture is requested.
         retry: Propose a CUDA build even if the same one has failed before.
         unloadable: Binaries to pass over.
+        portable: Also pass over those that serve only this processor's instruction set.
     """
     found = [library for library in cache.binaries() if library not in unloadable]
+    found = [library for library in found if not (portable and cache.only_isa(library))]
     cpu = next((library for library in found if library.stem == "cpu"), None)
     if toolkit.why_unwanted():
         return Choice(cpu)
@@ -73,14 +79,15 @@ def _check_worth_building(
 ) -> None:
     if _merit(cuda.code) <= to_beat:
         raise BuildError(f"this nvcc would do no better: it can build only {cuda.code}")
-    if cache.place_for(cuda) in unloadable:
-        raise BuildError(f"{cache.place_for(cuda)} cannot be loaded")
+    for library in cache.places_for(cuda):
+        if library in unloadable:
+            raise BuildError(f"{library} cannot be loaded")
     host.check_tools()
     if not retry and (failure := cache.earlier_failure(cuda)):
         raise BuildError(f"{failure} `python -m precise build` tries again")
 
 
-def obtain(choice: Choice) -> Choice:
+def obtain(choice: Choice, *, portable: bool = True) -> Choice:
     """Builds what `choice` lacks. A failed CUDA build still leaves the CPU kernels.
 
     Raises BuildError if there is no binary to be had.
@@ -88,7 +95,7 @@ def obtain(choice: Choice) -> Choice:
     obstacle = choice.obstacle
     if choice.better is not None:
         try:
-            return Choice(cache.build(choice.better))
+            return Choice(cache.build(choice.better, portable=portable))
         except BuildError as error:
             obstacle = f"{error} `python -m precise build` tries again"
     if choice.library is None and not may_build():
@@ -96,4 +103,4 @@ def obtain(choice: Choice) -> Choice:
             f"no binary matches torch {torch.__version__}, and PRECISE_NO_BUILD=1 forbids building "
             "one. Unset it and run `python -m precise build`."
         )
-    return Choice(choice.library or cache.build(None), obstacle=obstacle)
+    return Choice(choice.library or cache.build(None, portable=portable), obstacle=obstacle)

@@ -69,13 +69,17 @@ def finished_objects(work: Path) -> list[Path]:
     return [work / name for name in _shared_objects().values() if name in finished]
 
 
-def compile_extension(work: Path, earlier: Path, cuda: Cuda | None, log: Path) -> Path:
+def compile_extension(
+    work: Path, earlier: Path, cuda: Cuda | None, log: Path, only_isa: str | None = None
+) -> Path:
     """Builds in the empty folder `work`, with the objects in `earlier`, and returns the library."""
     reused = {u: earlier / o for u, o in _shared_objects().items() if (earlier / o).exists()}
-    units = sources.units(cuda=cuda is not None, python=True)
+    units = sources.units(cuda=cuda is not None, python=True, only_isa=only_isa)
     units = {name: included for name, included in units.items() if name not in reused}
     with workspace.opened(work) as space:
         flags, nvcc_flags = list(sources.CXX_FLAGS), list(sources.NVCC_FLAGS)
+        if only_isa:
+            flags.append(f"-DPRECISE_ONLY_ISA={only_isa}")
         environment = {name: value for name, value in os.environ.items() if name != "CC"}
         environment |= {"CXX": space.cxx(), "PATH": host.search_path(), "NINJA_STATUS": "[%f/%t] "}
         if cuda is not None:

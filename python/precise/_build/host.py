@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from . import sources
+
 # Checked here and not by pip, which would replace an older torch. See pyproject.toml.
 OLDEST_TORCH = (2, 11)
 
@@ -19,6 +21,14 @@ class BuildError(RuntimeError):
 
 def torch_is_too_old() -> bool:
     return tuple(map(int, torch.__version__.split(".")[:2])) < OLDEST_TORCH
+
+
+def instruction_set() -> str | None:
+    """The one that this process uses, as `active_isa` finds it in C++. None if there is no choice."""
+    if len(sources.INSTRUCTION_SETS) == 1:
+        return None
+    name = torch.backends.cpu.get_cpu_capability().lower()
+    return name if name in sources.INSTRUCTION_SETS else "baseline"
 
 
 def search_path() -> str:

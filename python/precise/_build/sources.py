@@ -27,7 +27,7 @@ def find(*patterns: str) -> list[str]:
     return [path.relative_to(CSRC).as_posix() for p in patterns for path in sorted(CSRC.glob(p))]
 
 
-def units(*, cuda: bool, python: bool) -> dict[str, list[str]]:
+def units(*, cuda: bool, python: bool, only_isa: str | None = None) -> dict[str, list[str]]:
     """Each translation unit's file name, and the sources that it includes.
 
     Parsing torch's headers takes far longer than compiling any one of our files, so files are
@@ -36,7 +36,8 @@ def units(*, cuda: bool, python: bool) -> dict[str, list[str]]:
     host = find("core/*.cpp", "ops/*/*.cpp")
     for_cuda = find("core/cuda.cpp", "ops/*/cuda.cpp")
     found = {"ops.cpp": [name for name in host if name not in for_cuda]}
-    for isa in INSTRUCTION_SETS:  # see Note [One source, many instruction sets]
+    # See Note [One source, many instruction sets].
+    for isa in [only_isa] if only_isa else INSTRUCTION_SETS:
         found[f"cpu_{isa}.cpp"] = find(
             f"kernel/cpu/isa/{isa}.h", "ops/*/cpu_kernel.h", "kernel/cpu/isa/end.h"
         )

@@ -42,7 +42,7 @@ def is_loaded() -> bool:
     return _module is not None
 
 
-def load(*, with_cuda: bool = False, retry: bool = False) -> None:
+def load(*, with_cuda: bool = False, retry: bool = False, portable: bool = False) -> None:
     """Builds and loads the binary, or else registers the formulas. Only the first call acts."""
     global _failure
     with _lock:
@@ -51,7 +51,7 @@ def load(*, with_cuda: bool = False, retry: bool = False) -> None:
         try:
             while _module is None:
                 best = choice.choose(with_cuda=with_cuda, retry=retry, unloadable=_unloadable)
-                _import(choice.obtain(best))
+                _import(choice.obtain(best, portable=portable))
         except BuildError as error:
             formulas.register()
             _failure = " ".join(dict.fromkeys([*_unloadable.values(), str(error)]))
