@@ -147,6 +147,33 @@ def test_non_finite_values_reach_only_their_own_results(device, rows, layout, dt
     oracle.assert_same_bits(precise.linear(x, weight, out_dtype=torch.float32), expected)
 
 
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+@pytest.mark.parametrize(
+    ("x_exponent", "weight_exponent"),
+    [(-130, 100), (100, -130), (-60, -60), (-56, -57), (-56, -56)],
+)
+def test_tiny_bfloat16_values_are_not_taken_for_zero(layout, x_exponent, weight_exponent):
+    """A CPU's bfloat16 instructions flush subnormal operands and sums. Here a sum cancels to the
+    product of its operands' last bits, in one late row and one late step of the depth."""
+    x, weight = torch.zeros(130, 700), torch.zeros(70, 700)
+    x[:, 0], weight[:, 0] = 1, torch.arange(70) < 60
+    last_bit = 2.0**-7 if min(x_exponent, weight_exponent) >= -126 else 0.5
+    x[100, -2:] = torch.tensor([1 + last_bit, 1]) * 2.0**x_exponent
+    weight[65, -2:] = torch.tensor([1 + last_bit, -1 - 2 * last_bit]) * 2.0**weight_exponent
+    x, weight = x.bfloat16(), WEIGHTS[layout](weight.bfloat16())
+    y = precise.linear(x, weight, out_dtype=torch.float32)
+    assert y[100, 65] == last_bit**2 * 2.0 ** (x_exponent + weight_exponent)
+    assert torch.equal(y, torch.from_numpy(exact(x) @ exact(weight).T).float())
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+def test_without_onednn(layout):
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        for rows in 20, 100, 600:
+            dtypes = [torch.bfloat16] * 2 + [torch.float32] * 2
+            check_exactly("cpu", rows, 531, 517, dtypes, WEIGHTS[layout])
+
+
 def test_result_and_gradient_are_rounded_once(device):
     x = torch.ones(1, dtype=torch.bfloat16, device=device, requires_grad=True)
     weight = torch.tensor([[1 + 2**-8 + 2**-40]], dtype=torch.float64, device=device)

@@ -132,14 +132,17 @@ PRECISE_INLINE void for_each_overlapping_block(int64_t size, const Body& body) {
   }
 }
 
-// Asks for the blocks that far ahead. They may well lie past the array: hence the integer
-// arithmetic.
+// An address to prefetch. It may well lie outside the array: hence the integer arithmetic.
+PRECISE_INLINE const void* past(const void* address, int64_t bytes) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(address) + bytes);
+}
+
+// Asks for the blocks that far ahead.
 template <int kBlocks = 1, class T>
 PRECISE_INLINE void prefetch(const T* block, int64_t bytes_ahead) {
   constexpr size_t kLineBytes = 64;
   for (size_t line = 0; line < kBlocks * kBlockSize * sizeof(T); line += kLineBytes) {
-    __builtin_prefetch(
-        reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(block) + bytes_ahead + line));
+    __builtin_prefetch(past(block, bytes_ahead + line));
   }
 }
 

@@ -1,4 +1,4 @@
-// What the CPU kernels of linear are given. Everything else runs on torch's BLAS.
+// What the CPU kernels of linear are given.
 #pragma once
 
 #include "kernel/rounding.h"
@@ -14,15 +14,55 @@ struct StridedMatrix {
   int64_t column_stride;
 };
 
-// out = a b + bias, summed in float32. `a` is small and `b` has 16 bits.
-struct FewRowsArgs {
+// out = a b + bias, summed in float32.
+struct ProductArgs {
   int64_t rows;  // all three are positive
   int64_t columns;
   int64_t depth;
-  StridedMatrix<AnyInput> a;     // [rows, depth], with a column stride of 1
+  StridedMatrix<AnyInput> a;     // [rows, depth], with either stride 1
   StridedMatrix<AnyInput> b;     // [depth, columns], with either stride 1
   StridedMatrix<AnyInput> bias;  // [rows, columns]; may be null
   StridedMatrix<AnyOutput> out;
+};
+
+// Note [Panels]
+// With AVX-512, a float32 product goes to oneDNN's small GEMM and not to BLAS. That can multiply
+// bfloat16 as it is, and on AMD's processors it is over twice as fast in float32 too. It takes
+// packed factors: a *strip* of rows of `a`, and a *panel* of columns of `b`. Both consist of 32-bit
+// *words*. A word is one float32, or a *pair* of bfloat16 that are neighbours along the depth.
+// Packing widens and transposes on the way, so each factor is read once, as it lies.
+//
+// oneDNN compiles a kernel for each set of sizes and strides, and torch keeps them all. So strides
+// are constants here, and sizes are padded to a few values.
+inline constexpr int64_t kStripRows = 48;
+inline constexpr int64_t kPanelColumns = 64;
+// Panels of this depth and total width take 512 KiB, and so stay in the L2 cache.
+inline constexpr int64_t kMaxPanelWords = 256;
+inline constexpr int64_t kMaxPackedColumns = 512;
+// Not a power of two, which would put all rows in a few sets of the cache.
+inline constexpr int64_t kStripStride = kMaxPanelWords + 16;
+
+struct alignas(64) PanelScratch {
+  float sums[kStripRows * kPanelColumns];
+  uint32_t strip[kStripRows * kStripStride];
+  uint32_t panels[kMaxPackedColumns * kMaxPanelWords];
+};
+
+// sums = strip panel
+struct PanelProduct {
+  bool in_pairs;
+  int64_t rows;
+  int64_t columns;
+  int64_t words;
+  const uint32_t* strip;  // [rows, words], with rows kStripStride apart
+  const uint32_t* panel;  // [words, columns], with rows kPanelColumns apart
+  float* sums;            // [rows, columns], likewise
+};
+
+struct PanelTools {
+  void (*multiply)(const PanelProduct&);
+  bool multiplies_pairs;
+  PanelScratch* scratch;
 };
 
 // A cast between arrays whose rows are dense but may lie apart.
@@ -36,7 +76,10 @@ struct CastRowsArgs {
 };
 
 struct LinearCpuKernels {
-  void (*multiply_few_rows)(const FewRowsArgs&);
+  // For a small `a` with dense rows, and a 16-bit `b`.
+  void (*multiply_few_rows)(const ProductArgs&);
+  // On the calling thread. `bias` and `out` are float32 with dense rows. Null without AVX-512.
+  void (*multiply_panels)(const ProductArgs&, const PanelTools&);
   void (*cast_rows)(const CastRowsArgs&);  // on the calling thread
 };
 

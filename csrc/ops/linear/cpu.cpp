@@ -9,6 +9,8 @@ namespace {
 // A block of this side is 1 MiB of float32. BLAS loses speed on smaller ones.
 constexpr int64_t kTileSide = 512;
 constexpr int64_t kMinTileSide = 128;
+// Blocks that need no buffer can be deeper, which saves passes over the result.
+constexpr int64_t kDirectDepth = 1024;
 // A thin product has longer blocks, up to this many elements in the two that grow.
 constexpr int64_t kThinElements = 1 << 17;
 // Multiply-adds that are worth a task, and the tasks that a product should make if it can.
@@ -28,7 +30,7 @@ int64_t even_step(int64_t size, int64_t longest) {
   return round_up(std::max<int64_t>(ceil_div(size, parts), 1), 16);
 }
 
-Tiling plan_tiles(const ProductSizes& sizes, bool /*is_narrow*/) {
+Tiling plan_tiles(const ProductSizes& sizes, bool is_direct) {
   const auto step = [](int64_t size, int64_t other, int64_t third) {
     const int64_t across = std::min(other, kTileSide) + std::min(third, kTileSide);
     return even_step(size, std::max(kTileSide, kThinElements / std::max<int64_t>(across, 1)));
@@ -36,6 +38,9 @@ Tiling plan_tiles(const ProductSizes& sizes, bool /*is_narrow*/) {
   const auto [rows, columns, depth] = sizes;
   ProductSizes tile{
       step(rows, columns, depth), step(columns, rows, depth), step(depth, rows, columns)};
+  if (is_direct) {
+    tile.depth = std::max(tile.depth, even_step(depth, kDirectDepth));
+  }
   const auto tiles = [&] {
     return ceil_div(sizes.rows, tile.rows) * ceil_div(sizes.columns, tile.columns);
   };
@@ -43,8 +48,9 @@ Tiling plan_tiles(const ProductSizes& sizes, bool /*is_narrow*/) {
   const auto is_worth = [&](int64_t tasks) { return work >= tasks * kMinTaskWork; };
 
   int64_t slots = 1;
-  while (tiles() * slots < kMaxSlots && 2 * slots * tile.depth <= depth &&
-         is_worth(2 * tiles() * slots) && 2 * slots * rows * columns <= kMaxSlotElements) {
+  while (tiles() * slots < (is_direct ? kWantedTasks : kMaxSlots) &&
+         2 * slots * tile.depth <= depth && is_worth(2 * tiles() * slots) &&
+         2 * slots * rows * columns <= kMaxSlotElements) {
     slots *= 2;
   }
   const auto halve_tiles = [&](int64_t wanted, int64_t min_side, int64_t min_work) {

@@ -8,13 +8,16 @@
 #include "kernel/cpu/convert.h"
 #include "kernel/cpu/sums.h"
 #include "ops/linear/args.h"
+#if PRECISE_VECTOR_BYTES == 64
+#include "ops/linear/cpu_panels.h"
+#endif
 
 namespace precise::cpu::PRECISE_ISA {
 
 // `a` in float32, with rows of whole blocks that are padded with zeros.
 class WideRows {
  public:
-  explicit WideRows(const FewRowsArgs& args)
+  explicit WideRows(const ProductArgs& args)
       : blocks_(ceil_div(args.depth, kBlockSize)), data_(args.rows * blocks_) {
     for (int64_t i = 0; i < args.rows; ++i) {
       cast_serially(
@@ -36,7 +39,7 @@ class WideRows {
 };
 
 inline void store_products(
-    const FewRowsArgs& args, int64_t row, int64_t column, float* sums, int64_t count) {
+    const ProductArgs& args, int64_t row, int64_t column, float* sums, int64_t count) {
   if (const auto& bias = args.bias; bias.data.data) {
     for (int64_t j = 0; j < count; ++j) {
       sums[j] += bias.data.load<float>(row * bias.row_stride + (column + j) * bias.column_stride);
@@ -58,10 +61,10 @@ struct DotProducts {
   static constexpr int kTileColumns = 4;
   // A tile's sums, and one vector of each of its rows, fill the registers.
   static constexpr int kTileRows = (kVectorRegisters - 1) / (kTileColumns + 1);
-  // A panel of columns stays in the cache while one tile of rows after another meets it.
-  static constexpr int kPanelColumns = 32;
+  // A group of columns stays in the cache while one tile of rows after another meets it.
+  static constexpr int kGroupColumns = 32;
 
-  using Sums = std::array<std::array<float, kPanelColumns>, kTileRows>;
+  using Sums = std::array<std::array<float, kGroupColumns>, kTileRows>;
 
   // A stream of prefetches that keeps pace with the arithmetic.
   struct Ahead {
@@ -70,8 +73,8 @@ struct DotProducts {
   };
 
   template <int kRows>
-  static void run_panel(
-      const FewRowsArgs& args,
+  static void run_group(
+      const ProductArgs& args,
       const WideRows& a,
       int64_t row,
       int64_t column,
@@ -126,20 +129,20 @@ struct DotProducts {
   }
 
   template <int... kRows>
-  static constexpr auto panel_runners(std::integer_sequence<int, kRows...>) {
-    return std::array{run_panel<kRows + 1>...};
+  static constexpr auto group_runners(std::integer_sequence<int, kRows...>) {
+    return std::array{run_group<kRows + 1>...};
   }
 
-  static void run(const FewRowsArgs& args, const WideRows& a, int64_t begin, int64_t end) {
-    constexpr auto kRunners = panel_runners(std::make_integer_sequence<int, kTileRows>{});
+  static void run(const ProductArgs& args, const WideRows& a, int64_t begin, int64_t end) {
+    constexpr auto kRunners = group_runners(std::make_integer_sequence<int, kTileRows>{});
     const int64_t passes = ceil_div(args.rows, kTileRows);
     const int64_t step = ceil_div(kTileColumns * kBlockSize * sizeof(T), passes);
     // With one pass a column is needed only once, and can come just in time.
-    const int64_t lead = (passes == 1 ? 2 * kTileColumns : kPanelColumns) * args.b.column_stride;
-    for (int64_t column = begin; column < end; column += kPanelColumns) {
-      const int64_t count = std::min<int64_t>(kPanelColumns, end - column);
-      const T* panel = args.b.data.as<T>() + column * args.b.column_stride;
-      Ahead ahead{reinterpret_cast<uintptr_t>(panel) + lead * sizeof(T), step};
+    const int64_t lead = (passes == 1 ? 2 * kTileColumns : kGroupColumns) * args.b.column_stride;
+    for (int64_t column = begin; column < end; column += kGroupColumns) {
+      const int64_t count = std::min<int64_t>(kGroupColumns, end - column);
+      const T* group = args.b.data.as<T>() + column * args.b.column_stride;
+      Ahead ahead{reinterpret_cast<uintptr_t>(group) + lead * sizeof(T), step};
       for (int64_t pass = 0, row = 0; pass < passes; ++pass) {
         const int64_t rows = ceil_div(args.rows - row, passes - pass);
         Sums sums;
@@ -162,7 +165,7 @@ struct ScaledRows {
   // `sums` is [args.rows, width], with whole blocks in kOrder.
   template <int kRows>
   static void add_rows(
-      const FewRowsArgs& args,
+      const ProductArgs& args,
       const WideRows& a,
       int64_t k,
       int64_t column,
@@ -190,7 +193,7 @@ struct ScaledRows {
     });
   }
 
-  static void run(const FewRowsArgs& args, const WideRows& a, int64_t begin, int64_t end) {
+  static void run(const ProductArgs& args, const WideRows& a, int64_t begin, int64_t end) {
     const int64_t parts = ceil_div((end - begin) * args.rows, kMaxSums);
     const int64_t width = round_up(ceil_div(end - begin, parts), kBlockSize);
     std::vector<float> sums(args.rows * width);
@@ -214,10 +217,10 @@ struct ScaledRows {
   }
 };
 
-inline void multiply_few_rows(const FewRowsArgs& args) {
+inline void multiply_few_rows(const ProductArgs& args) {
   visit_narrow(args.b.data.dtype, [&](auto type) {
     using T = decltype(type);
-    constexpr int64_t kUnit = 32;  // columns: a line of the cache, and a whole panel
+    constexpr int64_t kUnit = 32;  // columns: a line of the cache, and a whole group
     const WideRows a(args);
     const auto run = args.b.row_stride == 1 ? DotProducts<T>::run : ScaledRows<T>::run;
     parallel_for(
@@ -234,6 +237,10 @@ inline void cast_rows(const CastRowsArgs& args) {
   });
 }
 
-const LinearCpuKernels linear_kernels{multiply_few_rows, cast_rows};
+#if PRECISE_VECTOR_BYTES == 64
+const LinearCpuKernels linear_kernels{multiply_few_rows, multiply_panels, cast_rows};
+#else
+const LinearCpuKernels linear_kernels{multiply_few_rows, nullptr, cast_rows};
+#endif
 
 }  // namespace precise::cpu::PRECISE_ISA

@@ -8,11 +8,11 @@ namespace precise::cuda {
 namespace {
 
 // Blocks are large enough to fill the card and to hide their launches.
-Tiling plan_linear_tiles(const ProductSizes& sizes, bool is_narrow) {
+Tiling plan_linear_tiles(const ProductSizes& sizes, bool is_direct) {
   constexpr int64_t kSide = 2048;
   constexpr int64_t kBlockElements = 4 * kSide * kSide;
   const auto side = [&](int64_t size) { return std::clamp<int64_t>(size, 1, kSide); };
-  if (is_narrow) {  // only the result may need a buffer
+  if (is_direct) {  // only the result may need a buffer
     const int64_t columns =
         std::clamp<int64_t>(sizes.columns, 1, kBlockElements / side(sizes.rows));
     return {{kBlockElements / columns, columns, std::min(sizes.depth, kBlockElements)}};

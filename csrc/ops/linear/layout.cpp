@@ -3,6 +3,7 @@
 
 #include <ATen/ops/ones.h>
 
+#include "ops/linear/panels.h"
 #include "ops/linear/schema.h"
 
 namespace precise {
@@ -23,9 +24,10 @@ bool multiplied_few_rows(
     const Tensor& bias,
     const Tensor& out,
     bool flipped) {
-  // Measured: from here on, widening blocks for BLAS is faster.
-  constexpr int64_t kMaxDotRows = 128;
-  constexpr int64_t kMaxScaledRows = 32;
+  // Measured: beyond these, tiles are faster.
+  const bool in_pairs = cpu::multiplies_pairs(a.tensor.scalar_type(), b.tensor.scalar_type());
+  const int64_t max_dot_rows = in_pairs ? 12 : cpu::has_panels() ? 64 : 128;
+  const int64_t max_scaled_rows = cpu::has_panels() ? 12 : 32;
   constexpr int64_t kMinDotDepth = 64;
   constexpr int64_t kMaxShortDots = 4096;
   constexpr int64_t kMaxWideElements = 1 << 20;
@@ -37,10 +39,11 @@ bool multiplied_few_rows(
     return false;
   }
   const auto streamed = strided(input_of(big), big.stride(0), big.stride(1), b.transposed);
-  const bool fits = streamed.row_stride == 1
-                        ? sizes.rows <= kMaxDotRows && (sizes.depth >= kMinDotDepth ||
-                                                        sizes.rows * sizes.columns <= kMaxShortDots)
-                        : streamed.column_stride == 1 && sizes.rows <= kMaxScaledRows;
+  const bool fits =
+      streamed.row_stride == 1
+          ? sizes.rows <= max_dot_rows &&
+                (sizes.depth >= kMinDotDepth || sizes.rows * sizes.columns <= kMaxShortDots)
+          : streamed.column_stride == 1 && sizes.rows <= max_scaled_rows;
   if (!fits || sizes.rows * sizes.depth > kMaxWideElements) {
     return false;
   }

@@ -7,6 +7,7 @@
 #include <c10/util/accumulate.h>
 
 #include "ops/cast/schema.h"
+#include "ops/linear/panels.h"
 #include "ops/linear/schema.h"
 
 namespace precise {
@@ -46,6 +47,13 @@ class BlockGrid {
     const Tensor& slab = slabs_[transposed ? column : row];
     const int64_t begin = (transposed ? row : column) * step_;
     return steps() == 1 ? slab : slab.slice(-1, begin, begin + step_);
+  }
+
+  // In its own dtype. This is a copy only if the block's rows are not evenly spaced.
+  Tensor matrix(int64_t row, int64_t column) const {
+    const Tensor view = block(row, column);
+    const Tensor flat = view.dim() == 2 ? view : as_matrix(view, view.scalar_type());
+    return transposed ? flat.t() : flat;
   }
 
   const bool transposed;
@@ -190,11 +198,15 @@ void multiply_by_tiles(
   const bool is_narrow = dtype == at::kFloat && given == b.tensor.scalar_type() &&
                          c10::elementSize(given) == 2 && a.columns() > 0 &&
                          kernels.multiplies_narrow && kernels.multiplies_narrow(given);
-  const Tiling tiling = kernels.plan({a.rows(), b.columns(), a.columns()}, is_narrow);
+  const ProductSizes sizes{a.rows(), b.columns(), a.columns()};
+  // Thinner products would be mostly padding.
+  const bool by_panels = kernels.cpu && dtype == at::kFloat && cpu::has_panels() &&
+                         sizes.rows >= 4 && sizes.columns >= 8 && sizes.depth >= 16;
+  const Tiling tiling = kernels.plan(sizes, is_narrow || by_panels);
   const ProductSizes& tile = tiling.tile;
   const BlockGrid left(a, tile.rows, tile.depth);
   const BlockGrid right(b, tile.depth, tile.columns);
-  const Tensor wide_bias = cast_if_needed(bias, dtype);
+  const Tensor wide_bias = bias.defined() ? cast_if_needed(bias, dtype).contiguous() : bias;
   const int64_t steps = left.columns();
   const int64_t slots = std::min(tiling.slots, steps);
   c10::SmallVector<Tensor, 1> sums;
@@ -210,6 +222,7 @@ void multiply_by_tiles(
     BlockBuffer lefts(kernels, is_narrow ? given : dtype);
     BlockBuffer rights(kernels, is_narrow ? given : dtype);
     BlockBuffer results(kernels, dtype);
+    Tensor scratch;
     for (int64_t task = begin; task < end; ++task) {
       const int64_t slot = task / tiles;
       const int64_t row = task % tiles / right.columns();
@@ -221,8 +234,14 @@ void multiply_by_tiles(
       results.write(targets[slot].block(row, column), [&](Tensor& sum) {
         const int64_t first = steps * slot / slots;
         for (int64_t k = first; k < steps * (slot + 1) / slots; ++k) {
-          add_product(
-              sum, lefts.read(left, row, k), rights.read(right, k, column), addend, k == first);
+          if (by_panels && sum.stride(1) == 1) {
+            cpu::multiply_by_panels(
+                sum, left.matrix(row, k), right.matrix(k, column), k == first ? addend : sum,
+                scratch);
+          } else {
+            add_product(
+                sum, lefts.read(left, row, k), rights.read(right, k, column), addend, k == first);
+          }
         }
       });
     }

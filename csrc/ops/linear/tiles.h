@@ -11,7 +11,8 @@ namespace precise {
 // Note [Tiles]
 // The result is cut into tiles, and the depth of the sum into steps. For each step one block of
 // either factor is widened and handed to BLAS, and at the end the tile is rounded once. So scratch
-// memory is three blocks for each thread, whatever the operands' sizes.
+// memory is three blocks for each thread, whatever the operands' sizes. Where the hardware has a
+// faster way, the blocks go there as they are: to tensor cores, or as Note [Panels] says.
 //
 // The cuts depend on the shape alone. On the CPU each thread takes whole tiles, and BLAS runs
 // serially within it, so the bits do not depend on the number of threads. A result too small to
@@ -30,8 +31,8 @@ struct Tiling {
 // What a device brings to linear.
 struct LinearKernels {
   CastKernels cast;
-  // `is_narrow` says that the factors are not widened.
-  Tiling (*plan)(const ProductSizes&, bool is_narrow);
+  // `is_direct` says that the factors' blocks are not widened first.
+  Tiling (*plan)(const ProductSizes&, bool is_direct);
   // Whether BLAS multiplies two factors of this 16-bit dtype as they are, into float32.
   bool (*multiplies_narrow)(ScalarType) = nullptr;
   // Runs tasks [0, count) on several threads. Without it they go one after another.
