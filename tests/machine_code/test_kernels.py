@@ -128,10 +128,7 @@ def test_fast_paths_issue_their_loads_before_waiting(fast):
         pending = kernel.most_in_flight(main_path(kernel, "LDG", expected.size))
         if pending < expected.loads:
             faults[kernel.name] = f"{pending} of {expected.loads}"
-    known = {"stochastic_round_kernel<double, Half>": "3 of 4"}
-    assert faults.items() <= known.items()
-    if faults:
-        pytest.xfail(f"known: {faults}")
+    assert faults == {}
 
 
 def test_no_division_per_pack(fast):

@@ -39,7 +39,18 @@ struct ElementMap {
     for (int u = 0; u < kPacksPerThread; ++u) {
       const int64_t offset = (first_pack + u * kMaxThreads) * N;
       spans[u] = {offset, 0, clamp_count(size - offset, N)};
-      packs[u] = spans[u].load(x, aligned);
+    }
+    // The usual case has a branch of its own, so that nothing between its loads waits for one.
+    if (spans[kPacksPerThread - 1].is_wide(aligned)) {
+#pragma unroll
+      for (int u = 0; u < kPacksPerThread; ++u) {
+        packs[u] = Pack<From, N>::load(x + spans[u].offset);
+      }
+    } else {
+#pragma unroll
+      for (int u = 0; u < kPacksPerThread; ++u) {
+        packs[u] = spans[u].load(x, aligned);
+      }
     }
 #pragma unroll
     for (int u = 0; u < kPacksPerThread; ++u) {

@@ -131,12 +131,11 @@ __global__ void __launch_bounds__(kMaxThreads, /*minBlocksPerMultiprocessor=*/2)
   constexpr int N = kRmsNormLanes;
   constexpr int kInFlight = std::is_same_v<W, double> ? 1 : kRmsNormBackwardPacksInFlight;
   const RmsNormThread thread(plan);
-  const int64_t slot_size = N * plan.packs;
   const bool has_slot = args.grad_weight.data && thread.slot < plan.slots;
-  W* scratch = has_slot ? static_cast<W*>(args.scratch) + thread.slot * slot_size : nullptr;
-  W* slot = plan.slots_are_shared
-                ? shared_memory<W>() + kRmsNormWarpSumBytes / sizeof(W) + thread.team * slot_size
-                : scratch;
+  W* scratch = has_slot ? static_cast<W*>(args.scratch) + thread.slot * plan.slot_size : nullptr;
+  W* slot = plan.slots_are_shared ? shared_memory<W>() + kRmsNormWarpSumBytes / sizeof(W) +
+                                        thread.team * plan.slot_size
+                                  : scratch;
 
 #pragma unroll 1
   for (int done = 0; done < plan.team_rows; ++done) {
@@ -205,9 +204,12 @@ __global__ void __launch_bounds__(kMaxThreads, /*minBlocksPerMultiprocessor=*/2)
 
 template <class W>
 __global__ void __launch_bounds__(kMaxThreads) rms_norm_finish_kernel(
-    const W* scratch, AnyOutput grad_weight, int64_t features, const SlotSumPlan plan) {
+    const W* scratch,
+    AnyOutput grad_weight,
+    int64_t features,
+    int64_t slot_size,
+    const SlotSumPlan plan) {
   const int64_t packs = ceil_div(features, kRmsNormLanes);
-  const int64_t slot_size = kRmsNormLanes * packs;
   sum_slots(
       plan, blockIdx.x, slot_size, slot_size, [&](int64_t column) { return scratch + column; },
       [&](int64_t column, double sum) {
@@ -235,10 +237,10 @@ void rms_norm_forward(const RmsNormArgs& args) {
 
 template <class W>
 void finish_rms_norm(const RmsNormArgs& args, const RmsNormPlan& plan) {
-  const SlotSumPlan sums = plan_slot_sums(plan.slots, kRmsNormLanes * plan.packs);
+  const SlotSumPlan sums = plan_slot_sums(plan.slots, plan.slot_size);
   launch(
       rms_norm_finish_kernel<W>, sums.launch, static_cast<const W*>(args.scratch), args.grad_weight,
-      args.features, sums);
+      args.features, plan.slot_size, sums);
 }
 
 void rms_norm_backward(const RmsNormArgs& args) {

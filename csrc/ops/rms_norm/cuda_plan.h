@@ -31,6 +31,7 @@ struct RmsNormPlan {
   // A slot is [kRmsNormLanes, packs], so that neighbouring threads use neighbouring banks. It stays
   // in shared memory until the end if it fits.
   int64_t slots;
+  int64_t slot_size;
   bool slots_are_shared;
   Launch launch;
 };
@@ -74,6 +75,7 @@ inline RmsNormPlan plan_rms_norm(const RmsNormArgs& args) {
                 std::clamp(plan.rows / teams / tuning.target_blocks, kMinSlotRows, kMaxSlotRows))
           : 1);
   plan.slots = ceil_div(plan.rows, plan.team_rows);
+  plan.slot_size = kRmsNormLanes * plan.packs;
   const int64_t shared = kRmsNormWarpSumBytes + teams * rms_norm_slot_bytes(args);
   plan.slots_are_shared = with_sums && shared <= kMaxSharedBytes;
   plan.launch = {
