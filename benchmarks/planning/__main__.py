@@ -3,7 +3,6 @@
     python -m benchmarks.planning --out build/planning
 
 Needs the `models` and `examples` extras and espeak-ng, and downloads about 1.6 GB on the first run.
-Times are CPU seconds on one thread, which other work on the machine disturbs least.
 """
 
 import argparse
@@ -44,12 +43,13 @@ def narrowed(batch, dtype):
 
 
 def timed(function):
-    start = time.process_time()
-    return function(), time.process_time() - start
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
 
 
 def race(first, second, rounds):
     """The first's median time, and the median ratio of the second's to it, taking turns."""
+    first(), second()  # oneDNN compiles its kernels at their first use
     pairs = [(timed(first)[1], timed(second)[1]) for _ in range(rounds)]
     return statistics.median(a for a, _ in pairs), statistics.median(b / a for a, b in pairs)
 
@@ -130,12 +130,11 @@ def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--models", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
-    parser.add_argument("--rounds", type=int, default=3, help="timed passes of each version")
+    parser.add_argument("--rounds", type=int, default=7, help="timed passes of each version")
     parser.add_argument("--out", type=Path, help="a folder for each plan and its figures")
     args = parser.parse_args(argv)
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 

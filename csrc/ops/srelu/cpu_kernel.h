@@ -2,7 +2,7 @@
 // Note [Outer, channels, inner].
 #pragma once
 
-#include "kernel/cpu/loop.h"
+#include "kernel/cpu/convert.h"
 #include "kernel/cpu/sums.h"
 #include "ops/srelu/args.h"
 #include "ops/srelu/cpu_plan.h"
@@ -36,16 +36,19 @@ class SreluStream {
 
   // Makes every NaN in the results one of Nans::kShort. They come from x, the gradient, an invalid
   // operation or a parameter, and only a parameter can have more bits than T.
-  PRECISE_INLINE W parameter(int k, int64_t channel) const {
-    const W value = args_.parameter<W>(k, channel);
-    return value == value ? value : std::numeric_limits<W>::quiet_NaN();
+  template <class U>
+  PRECISE_INLINE static U with_short_nans(U parameter) {
+    return parameter == parameter ? parameter : std::numeric_limits<W>::quiet_NaN() - U{};
   }
 
-  // Returns the body of a loop over blocks from `begin` on. It, `parameters_at` and `accumulate`
-  // take an offset from there. Memory is prefetched `ahead` bytes in advance.
-  template <class ParametersAt, class Accumulate>
-  PRECISE_INLINE auto body(
-      int64_t begin, int64_t ahead, ParametersAt parameters_at, Accumulate accumulate) {
+  PRECISE_INLINE W parameter(int k, int64_t channel) const {
+    return with_short_nans(args_.parameter<W>(k, channel));
+  }
+
+  // Returns the body of a loop over blocks, which takes an offset from `begin`. It calls
+  // `parameters_of` and `accumulate` with the number of a vector in the block. Memory is prefetched
+  // `ahead` bytes in advance.
+  PRECISE_INLINE auto body(int64_t begin, int64_t ahead) {
     // A uniform gradient or an unwanted result is one block, on which a mask keeps the offset.
     const bool has_grad = kPass != SreluPass::kValue && (kPlain || !args_.uniform_grad);
     const bool has_out = kPlain || !kSums || args_.out;
@@ -55,7 +58,8 @@ class SreluStream {
     const int64_t grad_mask = has_grad ? -1 : 0;
     const int64_t out_mask = has_out ? -1 : 0;
 
-    return [=](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+    return [=](int64_t i, auto access, const auto& parameters_of,
+               const auto& accumulate) PRECISE_INLINE_LAMBDA {
       prefetch(x + i, ahead);
       if constexpr (!kUncached) {
         prefetch(out + (i & out_mask), ahead);
@@ -70,14 +74,14 @@ class SreluStream {
         result = access.template load<kOrder>(grad + (i & grad_mask));
       }
       for (int v = 0; v < kBlockVectors<W>; ++v) {
-        const PerParameter<V> parameters = parameters_at(i + v * kLanes<W>);
+        const PerParameter<V> parameters = parameters_of(v);
         if constexpr (kPass == SreluPass::kValue) {
           result[v] = srelu_value(in[v], parameters);
         } else {
           const V g = result[v];
           result[v] = in_register(g * srelu_slope(in[v], parameters));
           if constexpr (kSums) {
-            accumulate(i + v * kLanes<W>, g, in[v], parameters);
+            accumulate(v, g, in[v], parameters);
           }
         }
       }
@@ -94,6 +98,16 @@ class SreluStream {
   std::array<T, kBlockSize> uniform_grad_{};
   std::array<T, kBlockSize> discarded_;
 };
+
+// Parameter `k` of `count` channels.
+template <class W>
+void load_srelu_parameter(const SreluArgs& args, int k, int64_t first, int64_t count, W* to) {
+  if (const auto& p = args.parameters[k]; p.per_channel) {
+    cast_serially(p.values + first, {to, kDtypeOf<W>}, count);
+  } else {
+    std::fill_n(to, count, args.parameter<W>(k, 0));
+  }
+}
 
 // The scratch array is [slots, channels, kSreluParameters].
 inline double* srelu_sums(const SreluArgs& args, int64_t slot, int64_t channel) {
@@ -128,11 +142,14 @@ void run_srelu_planes(const SreluArgs& args, const SreluPlan::Task& task) {
         parameters[k] = splat(staged[channel - task.channels.begin][k]);
       }
       PerParameter<V> sums{};
-      const auto body = stream.body(
-          (row * shape.channels + channel) * shape.inner + task.inner.begin, kPrefetchBytes,
-          [&](int64_t) PRECISE_INLINE_LAMBDA { return parameters; },
-          [&](int64_t, V grad, V x, const auto& p)
-              PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
+      const auto plane = stream.body(
+          (row * shape.channels + channel) * shape.inner + task.inner.begin, kPrefetchBytes);
+      const auto body = [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+        plane(
+            i, access, [&](int) PRECISE_INLINE_LAMBDA { return parameters; },
+            [&](int, V grad, V x, const auto& p)
+                PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums); });
+      };
       if (size < kBlockSize) {
         body(0, PartialBlock{size});
       } else if (size > whole) {
@@ -184,6 +201,10 @@ class SreluColumns {
   }
 
  private:
+  // Whether a block's parameters and sums fit in half of the registers.
+  static constexpr bool kCanGroupRows = 4 * kSreluParameters * kBlockVectors<W> <= kVectorRegisters;
+  static constexpr int kGroupRows = 4;
+
   // One value per parameter and column, each block in the stream's order. The padding keeps the
   // arrays in different cache sets.
   template <class U>
@@ -195,18 +216,14 @@ class SreluColumns {
     padded_width_ = round_up(width_, kBlockSize);
     for (int k = 0; k < kSreluParameters; ++k) {
       W* values = parameters_[k].data();
-      for_each_channel([&](int64_t channel, int64_t column) {
-        // Whole vectors overshoot into columns that are written later, or into the padding.
-        const V value = splat(stream_.parameter(k, channel));
-        for (int64_t i = 0; i < args_.shape.inner; i += kLanes<W>) {
-          store_unaligned(values + column + i, value);
-        }
-      });
+      spread_parameter(k, values);
       std::fill(values + width_, values + padded_width_, W{0});
-      if constexpr (Stream::kOrder == Order::kEvenOdd) {
-        for (int64_t i = 0; i < padded_width_; i += kBlockSize) {
-          store_block(values + i, to_even_odd(load_block(values + i)));
+      for (int64_t i = 0; i < padded_width_; i += kBlockSize) {
+        Block<W> block = load_block<Stream::kOrder>(values + i);
+        for (V& vector : block) {
+          vector = Stream::with_short_nans(vector);
         }
+        store_block(values + i, block);
       }
       if constexpr (Stream::kSums) {
         std::fill_n(sums_[k].begin(), padded_width_, W{0});
@@ -214,31 +231,106 @@ class SreluColumns {
     }
   }
 
+  // Gives each column its channel's value.
+  void spread_parameter(int k, W* values) const {
+    const SreluShape& shape = args_.shape;
+    if (shape.inner == 1) {
+      const int64_t run = std::min(width_, shape.channels);
+      for (int64_t i = 0; i < width_; i += run) {
+        load_srelu_parameter(args_, k, tile_.begin, run, values + i);
+      }
+      return;
+    }
+    for_each_channel([&](int64_t channel, int64_t column) {
+      // Whole vectors overshoot into columns that are written later, or into the padding.
+      const V value = splat(args_.parameter<W>(k, channel));
+      for (int64_t i = 0; i < shape.inner; i += kLanes<W>) {
+        store_unaligned(values + column + i, value);
+      }
+    });
+  }
+
+  PRECISE_INLINE PerParameter<V> load_parameters(int64_t column) const {
+    PerParameter<V> values;
+    for (int k = 0; k < kSreluParameters; ++k) {
+      values[k] = in_register(load_unaligned<V>(&parameters_[k][column]));
+    }
+    return values;
+  }
+
+  PRECISE_INLINE PerParameter<V> load_sums(int64_t column) const {
+    PerParameter<V> sums;
+    for (int k = 0; k < kSreluParameters; ++k) {
+      sums[k] = load_unaligned<V>(&sums_[k][column]);
+    }
+    return sums;
+  }
+
+  PRECISE_INLINE void store_sums(int64_t column, const PerParameter<V>& sums) {
+    for (int k = 0; k < kSreluParameters; ++k) {
+      store_unaligned(&sums_[k][column], sums[k]);
+    }
+  }
+
+  int64_t begin_of(int64_t row) const {
+    return row * row_size_ + tile_.begin * args_.shape.inner;
+  }
+
   void run_rows(Range rows) {
+    int64_t row = rows.begin;
+    if constexpr (kCanGroupRows) {
+      const int64_t end = std::min(rows.end, args_.shape.size() / row_size_);
+      for (; row + kGroupRows <= end; row += kGroupRows) {
+        run_group(row);
+      }
+    }
+    for (; row < rows.end; ++row) {
+      run_row(row);
+    }
+  }
+
+  PRECISE_INLINE void run_row(int64_t row) {
     // A tile that is narrower than its rows goes on in the next row. The tables leave less of L1
     // for prefetched data than by planes.
     const int64_t ahead = width_ < row_size_ ? row_size_ * sizeof(T) : kPrefetchBytes / 2;
-    const int64_t size = args_.shape.size();
-    for (int64_t row = rows.begin; row < rows.end; ++row) {
-      const int64_t begin = row * row_size_ + tile_.begin * args_.shape.inner;
-      const auto body = stream_.body(
-          begin, ahead,
-          [&](int64_t column) PRECISE_INLINE_LAMBDA {
-            PerParameter<V> values;
-            for (int k = 0; k < kSreluParameters; ++k) {
-              values[k] = in_register(load_unaligned<V>(&parameters_[k][column]));
-            }
-            return values;
-          },
-          [&](int64_t column, V grad, V x, const auto& parameters) PRECISE_INLINE_LAMBDA {
-            const PerParameter<V> terms = srelu_terms(grad, x, parameters);
-            for (int k = 0; k < kSreluParameters; ++k) {
-              W* sum = &sums_[k][column];
-              store_unaligned(sum, load_unaligned<V>(sum) + terms[k]);
-            }
+    const auto body = stream_.body(begin_of(row), ahead);
+    const int64_t width = std::min(width_, args_.shape.size() - begin_of(row));
+    for_each_block(width, [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+      body(
+          i, access,
+          [&](int v) PRECISE_INLINE_LAMBDA { return load_parameters(i + v * kLanes<W>); },
+          [&](int v, V grad, V x, const auto& parameters) PRECISE_INLINE_LAMBDA {
+            PerParameter<V> sums = load_sums(i + v * kLanes<W>);
+            srelu_accumulate(grad, x, parameters, sums);
+            store_sums(i + v * kLanes<W>, sums);
           });
-      for_each_block(std::min(width_, size - begin), body);
-    }
+    });
+  }
+
+  // The same for several whole rows, which share each visit to the tables.
+  PRECISE_INLINE void run_group(int64_t row) {
+    const int64_t row_size = row_size_;
+    const int64_t ahead = std::max<int64_t>(kPrefetchBytes, kGroupRows * row_size * sizeof(T));
+    const auto body = stream_.body(begin_of(row), ahead);
+    for_each_block(width_, [&](int64_t i, auto access) PRECISE_INLINE_LAMBDA {
+      std::array<PerParameter<V>, kBlockVectors<W>> parameters, sums{};
+      for (int v = 0; v < kBlockVectors<W>; ++v) {
+        parameters[v] = load_parameters(i + v * kLanes<W>);
+        if constexpr (Stream::kSums) {
+          sums[v] = load_sums(i + v * kLanes<W>);
+        }
+      }
+#pragma GCC unroll 1
+      for (int r = 0; r < kGroupRows; ++r) {
+        body(
+            i + r * row_size, access, [&](int v) PRECISE_INLINE_LAMBDA { return parameters[v]; },
+            [&](int v, V grad, V x, const auto& p)
+                PRECISE_INLINE_LAMBDA { srelu_accumulate(grad, x, p, sums[v]); });
+      }
+      for (int v = 0; v < kBlockVectors<W> && Stream::kSums; ++v) {
+        store_sums(i + v * kLanes<W>, sums[v]);
+      }
+    });
   }
 
   void move_sums_to_totals() {
@@ -347,6 +439,28 @@ inline int64_t srelu_sample_scratch_size(const SreluArgs& args) {
   return plan_srelu(args, /*with_sums=*/true).slots() * args.shape.channels * kSreluParameters;
 }
 
+// Makes the parameters' gradients from the sums in the first slot.
+template <class W>
+void store_srelu_grads(const SreluArgs& args, Range channels) {
+  constexpr int64_t kStep = 256;
+  for (int64_t begin = channels.begin; begin < channels.end; begin += kStep) {
+    const int64_t count = std::min(kStep, channels.end - begin);
+    const double* sums = srelu_sums(args, 0, begin);
+    for (int k = 0; k < kSreluParameters; ++k) {
+      if (!args.parameter_grads[k].data) {
+        continue;
+      }
+      W alphas[kStep];
+      double grads[kStep];
+      load_srelu_parameter(args, srelu_alpha_of(k), begin, count, alphas);
+      for (int64_t i = 0; i < count; ++i) {
+        grads[i] = srelu_parameter_grad(k, sums[i * kSreluParameters + k], alphas[i]);
+      }
+      cast_serially({grads, Dtype::kDouble}, args.parameter_grads[k] + begin, count);
+    }
+  }
+}
+
 inline void srelu_sample_backward(const SreluArgs& args) {
   const SreluPlan plan = plan_srelu(args, /*with_sums=*/args.scratch != nullptr);
   if (!args.scratch) {
@@ -357,14 +471,13 @@ inline void srelu_sample_backward(const SreluArgs& args) {
   std::fill_n(args.scratch, plan.slots() * slot_size, 0.0);
   run_srelu_pass<SreluPass::kAllGrads>(args, plan);
 
-  parallel_for(slot_size, ceil_div(kGrainSize, plan.slots()), [&](int64_t begin, int64_t end) {
-    add_slots(args.scratch, plan.slots(), slot_size, begin, end);
-    for (int64_t i = begin; i < end; ++i) {
-      const int k = i % kSreluParameters;
-      if (args.parameter_grads[k].data) {
-        args.store_parameter_grad(k, i / kSreluParameters, args.scratch[i]);
-      }
-    }
+  const int64_t grain = ceil_div(kGrainSize, plan.slots() * kSreluParameters);
+  const auto finish =
+      args.x.dtype == Dtype::kDouble ? store_srelu_grads<double> : store_srelu_grads<float>;
+  parallel_for(args.shape.channels, grain, [&](int64_t begin, int64_t end) {
+    add_slots(
+        args.scratch, plan.slots(), slot_size, begin * kSreluParameters, end * kSreluParameters);
+    finish(args, {begin, end});
   });
 }
 

@@ -117,7 +117,9 @@ inline SreluPlan plan_srelu(const SreluArgs& args, bool with_sums) {
     tile_channels = shape.channels * repeats;
   } else {
     const int64_t aligned = kBlockSize / std::gcd<int64_t>(shape.inner, kBlockSize);
-    tile_channels -= tile_channels >= aligned ? tile_channels % aligned : 0;
+    if (aligned * shape.inner <= 2 * kTileWidth) {
+      tile_channels = std::max(tile_channels / aligned * aligned, aligned);
+    }
   }
   const int64_t min_rows = std::max(
       {kMinTileRows, task_size / (tile_channels * shape.inner),
@@ -127,8 +129,8 @@ inline SreluPlan plan_srelu(const SreluArgs& args, bool with_sums) {
   if (rows.size >= 4 * kMinTileRows) {
     // Channels are summed apart, so this use of the number of threads changes no bit.
     const int64_t tasks = rows.count * ceil_div(row_channels, tile_channels);
-    tile_channels *=
-        std::clamp<int64_t>(tasks / (2 * thread_count()), 1, kMaxTileWidth / kTileWidth);
+    const int64_t most = kMaxTileWidth / std::max(kTileWidth, tile_channels * shape.inner);
+    tile_channels *= std::clamp<int64_t>(tasks / (2 * thread_count()), 1, most);
   }
   return {true, rows, Split(row_channels, tile_channels), Split(shape.inner, shape.inner)};
 }

@@ -42,22 +42,26 @@ PRECISE_INLINE V srelu_slope(V x, const PerParameter<V>& p) {
 // into a float32 sum before they move it to a float64 one, whose error is negligible.
 inline constexpr int kMaxNarrowTerms = 24;
 
-// One element's terms of the sums from which srelu_parameter_grad makes gradients. They are
-// selected, not multiplied by a mask, so that an infinity stays within its own piece.
+// The term is selected, not multiplied by a mask, so that an infinity stays within its own piece.
+template <class Mask, class V>
+PRECISE_INLINE void add_where(Mask mask, V term, V& sum) {
+  if constexpr (sizeof(V) == 64) {
+    sum = mask ? sum + term : sum;  // one instruction in AVX-512
+  } else {
+    sum += mask ? term : V{};
+  }
+}
+
+// Adds one element's terms to the sums from which srelu_parameter_grad makes gradients.
 template <class V>
-PRECISE_INLINE PerParameter<V> srelu_terms(V grad, V x, const PerParameter<V>& p) {
+PRECISE_INLINE void srelu_accumulate(V grad, V x, const PerParameter<V>& p, PerParameter<V>& sums) {
   const auto right = x >= p[kThresholdR];
   const auto left = !right && x <= p[kThresholdL];
   const V moment = grad * (x - (right ? p[kThresholdR] : p[kThresholdL]));
-  return {left ? grad : V{}, right ? grad : V{}, left ? moment : V{}, right ? moment : V{}};
-}
-
-template <class V>
-PRECISE_INLINE void srelu_accumulate(V grad, V x, const PerParameter<V>& p, PerParameter<V>& sums) {
-  const PerParameter<V> terms = srelu_terms(grad, x, p);
-  for (int k = 0; k < kSreluParameters; ++k) {
-    sums[k] += terms[k];
-  }
+  add_where(left, grad, sums[kThresholdL]);
+  add_where(right, grad, sums[kThresholdR]);
+  add_where(left, moment, sums[kAlphaL]);
+  add_where(right, moment, sums[kAlphaR]);
 }
 
 // The slope on the same side as `parameter`.
