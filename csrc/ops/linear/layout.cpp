@@ -3,6 +3,7 @@
 
 #include <ATen/ops/ones.h>
 
+#include "core/pages.h"
 #include "ops/linear/panels.h"
 #include "ops/linear/schema.h"
 
@@ -69,6 +70,7 @@ void multiply(
   if (out.numel() == 0) {
     return;
   }
+  prefer_huge_pages(out);
   if (kernels.cpu && dtype == at::kFloat) {
     const auto flip = [](const Factor& f) { return Factor{f.tensor, !f.transposed}; };
     if (multiplied_few_rows(*kernels.cpu, a, b, bias, out, /*flipped=*/false) ||

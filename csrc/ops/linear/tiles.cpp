@@ -94,6 +94,16 @@ void cast_block(const LinearKernels& kernels, const Tensor& x, const Tensor& out
   }
 }
 
+// Not by way of the dispatcher, which a product of a few dozen rows would feel.
+Tensor dense_vector(const LinearKernels& kernels, const Tensor& vector, ScalarType dtype) {
+  if (vector.scalar_type() == dtype) {
+    return vector.contiguous();
+  }
+  Tensor wide = at::empty(vector.sizes(), vector.options().dtype(dtype));
+  cast_into(kernels.cast, vector, wide);
+  return wide;
+}
+
 // A reusable matrix of one dtype. Blocks that have that dtype already bypass it.
 class BlockBuffer {
  public:
@@ -206,7 +216,7 @@ void multiply_by_tiles(
   const ProductSizes& tile = tiling.tile;
   const BlockGrid left(a, tile.rows, tile.depth);
   const BlockGrid right(b, tile.depth, tile.columns);
-  const Tensor wide_bias = bias.defined() ? cast_if_needed(bias, dtype).contiguous() : bias;
+  const Tensor wide_bias = bias.defined() ? dense_vector(kernels, bias, dtype) : bias;
   const int64_t steps = left.columns();
   const int64_t slots = std::min(tiling.slots, steps);
   c10::SmallVector<Tensor, 1> sums;

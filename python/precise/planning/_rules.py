@@ -65,6 +65,15 @@ class Treatment:
         result = result * 2.0**-total if total else result
         return self.add_offset(product.add_bias(result, product.bias))
 
+    def run_linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The offset joins the bias, which saves a pass over a result as large as the logits."""
+        offset = self.offset
+        if offset is None:
+            return sum_in_float32(x, weight, bias)
+        if offset.shape == weight.shape[:1] and offset.device == weight.device:
+            return sum_in_float32(x, weight, offset if bias is None else offset + bias)
+        return self.add_offset(sum_in_float32(x, weight, bias))
+
     def add_offset(self, result: Any) -> Any:
         offset = self.offset
         # A branch that planning did not take may have put another product in this one's place.
@@ -150,8 +159,7 @@ class Rule:
             if x.dtype == torch.float32:
                 x = x.half() if dtype == torch.float16 else x.bfloat16()
             if x.dtype == dtype and treatment is not None:
-                result = sum_in_float32(x, weight, bias)
-                return result if treatment.offset is None else treatment.add_offset(result)
+                return treatment.run_linear(x, weight, bias)
             if x.dtype == dtype and (bias is None or bias.dtype == dtype):
                 return F.linear(x, weight, bias)
         return Guard(self).handle("linear", F.linear, (x, weight, bias), {})
