@@ -12,8 +12,8 @@ def outcome(tmp_path_factory):
     machine = Machine(tmp_path_factory.mktemp("machine"))
     model, x = first_calls.Model(), torch.ones(3)
     torch.export.save(torch.export.export(model, (x,)), machine.root / "model.pt2")
-    if isinstance(script := torch.jit.trace(model, x), torch.jit.ScriptModule):
-        script.save(machine.root / "model.pt")
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(model, x).save(machine.root / "model.pt")
     return machine.run(first_calls.__file__, machine.root, machine.library, CXX="no-such-compiler")
 
 
