@@ -79,7 +79,7 @@ def test_it_builds_and_the_result_loads(tools, tmp_path, monkeypatch):
     (csrc / "module.cpp").write_text(MODULE)
     units = {"k.cu": ["kernel.cu"], "m.cpp": ["module.cpp"]}
     monkeypatch.setattr(sources, "CSRC", csrc)
-    monkeypatch.setattr(sources, "units", lambda cuda, python: units if cuda else {})
+    monkeypatch.setattr(sources, "units", lambda cuda, **_: units if cuda else {})
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "a $cache"))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "7.0;8.0")
     (link := tmp_path / "my tools/g++").parent.mkdir()
