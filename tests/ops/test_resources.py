@@ -14,6 +14,7 @@ from oracle import DTYPES, assert_same_bits
 from precise import _native
 from precise._build import sources
 from samples import Sample, value_and_grads
+from support.memory import peak_bytes
 
 LARGE = {
     "shared": Sample("srelu", ((400_003,), *[(1,)] * 4)),
@@ -146,17 +147,6 @@ def test_each_lesser_instruction_set(isa):
         text=True,
     )
     assert result.returncode == 0, result.stdout[-3000:]
-
-
-def peak_bytes(function):
-    """The most memory that torch's CPU allocator has lent to `function` at one time."""
-    with torch.profiler.profile(
-        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
-    ) as p:
-        function()
-    events = [e for e in p.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())]
-    return int(torch.tensor(changes).cumsum(0).max())
 
 
 @pytest.mark.parametrize("uniform", [False, True])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -56,11 +56,17 @@ def relative_error(tensors: Sequence[Tensor], references: Sequence[Tensor]) -> f
     return ratio(error, size)
 
 
-def pieces(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Matching parts, of about `BLOCK` elements, of tensors of one shape."""
+def pieces(*tensors: Tensor, whole: Collection[int] = ()) -> Iterator[tuple[Tensor, ...]]:
+    """Matching parts, of about `BLOCK` elements, of tensors of one shape.
+
+    The dimensions `whole` are not cut.
+    """
     values = [torch.atleast_1d(tensor) for tensor in tensors]
-    longest = values[0].shape.index(max(values[0].shape))
-    count = math.ceil(values[0].numel() / BLOCK) or 1
+    free = [dim for dim in range(values[0].dim()) if dim not in whole]
+    if not free or values[0].numel() <= BLOCK:
+        return iter([tuple(values)])
+    longest = max(free, key=values[0].size)
+    count = math.ceil(values[0].numel() / BLOCK)
     return zip(*(value.chunk(count, longest) for value in values), strict=True)
 
 

@@ -16,6 +16,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ._measures import pieces
+
 _K = TypeVar("_K")
 
 
@@ -32,10 +34,19 @@ def relative_directions(outputs: Sequence[Tensor], generator: torch.Generator) -
     return [normal_like(output, generator).div_(size) for output in outputs]
 
 
-def squared_effect(gradient: Tensor, change: Tensor, together: Sequence[int] = ()) -> float:
-    """One direction's estimate. Changes along the dimensions `together` are not independent."""
-    effect = gradient * change
-    return _norm(effect.sum(tuple(together)) if together else effect) ** 2
+def squared_effect(
+    gradient: Tensor, change: Tensor, together: Sequence[int] = (), less: Tensor | None = None
+) -> float:
+    """One direction's estimate for `change - less`.
+
+    Changes along the dimensions `together` are not independent.
+    """
+    given = [gradient, change] if less is None else [gradient, change, less.expand_as(change)]
+    total = 0.0
+    for part, amount, *common in pieces(*given, whole=together):
+        effect = part * (amount - common[0] if common else amount)
+        total += _norm(effect.sum(tuple(together)) if together else effect) ** 2
+    return total
 
 
 def sensitivities(

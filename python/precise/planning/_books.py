@@ -35,6 +35,7 @@ class Books:
         self.ledger, self.plain, self.charges, self.dtype = ledger, plain, charges, dtype
         self.is_over = False
         self.values = WeakIdKeyDictionary()
+        self._losses = WeakIdKeyDictionary()
 
     def value(self, tensor: Tensor) -> Value:
         """A tensor from nowhere is a plain attribute or a constant, which no cast changes."""
@@ -57,9 +58,17 @@ class Books:
         return tensor + self.charges.anchor
 
     def loss(self, tensor: Tensor) -> Tensor:
-        """What rounding adds to `tensor`. Overflow is the business of the peaks."""
-        exact = tensor.detach()
-        return compact(exact.to(self.dtype).to(exact.dtype).sub_(exact))
+        """What rounding adds to `tensor`. Overflow is the business of the peaks.
+
+        A value is charged again by each product that takes it, and those charges share one loss.
+        """
+        version = None if tensor.is_inference() else tensor._version
+        known_version, loss = self._losses.get(tensor, (None, None))
+        if loss is None or known_version != version:
+            exact = tensor.detach()
+            loss = compact(exact.to(self.dtype).to(exact.dtype).sub_(exact))
+            self._losses[tensor] = version, loss
+        return loss
 
     def rounds(
         self,

@@ -30,8 +30,7 @@ class _Charge:
     def weigh(self, gradient: Tensor | None) -> None:
         if gradient is not None:
             with unobserved():
-                change = self.change if self.less is None else self.change - self.less
-                self.cost += squared_effect(gradient, change, self.together)
+                self.cost += squared_effect(gradient, self.change, self.together, self.less)
 
     def unweighed(self) -> float:
         change = self.change.float() if self.less is None else self.change - self.less
@@ -92,12 +91,12 @@ class Charges:
         reached = [index for index, root in enumerate(roots) if root.requires_grad]
         for _ in range(probes if reached else 0):
             with unobserved():
-                directions = draw()
+                directions = [direction.div_(math.sqrt(probes)) for direction in draw()]
             try:
                 torch.autograd.grad(
                     [roots[index] for index in reached],
                     self.anchor,
-                    [directions[index] / math.sqrt(probes) for index in reached],
+                    [directions[index] for index in reached],
                     retain_graph=True,
                     allow_unused=True,
                 )
@@ -105,6 +104,7 @@ class Charges:
                 raise
             except Exception:  # A model for inference need not have a backward.
                 return False
+            del directions  # They may be as large as the logits.
         return any(charge.cost for charge in self._charges)
 
     def _enter(self, costs: dict[int, float]) -> None:

@@ -71,12 +71,13 @@ class _KL(Metric):
     def directions(self, outputs: Sequence[Tensor], generator: torch.Generator) -> list[Tensor]:
         # Their covariance is half of the Fisher matrix diag(p) - p p^T, the curvature of the KL.
         positions = sum(logits.numel() // torch.atleast_1d(logits).shape[-1] for logits in outputs)
-        directions = []
-        for logits in outputs:
-            p = logits.detach().softmax(-1, dtype=torch.float32).nan_to_num_(0)
-            direction = normal_like(logits, generator).mul_(p.sqrt())
-            direction.sub_(p.mul_(direction.sum(-1, keepdim=True)))
-            directions.append(direction.div_(math.sqrt(2 * positions)))
+        directions = [normal_like(logits, generator) for logits in outputs]
+        for pair in zip(outputs, directions, strict=True):
+            for logits, direction in pieces(*pair, whole=[max(pair[0].dim() - 1, 0)]):
+                p = logits.detach().softmax(-1, dtype=torch.float32).nan_to_num_(0)
+                direction.mul_(p.sqrt())
+                direction.sub_(p.mul_(direction.sum(-1, keepdim=True)))
+                direction.div_(math.sqrt(2 * positions))
         return directions
 
 

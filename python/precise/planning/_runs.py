@@ -81,6 +81,9 @@ class Runs:
             self._first.append(self.run_wide(self.batches[0]))
         return self.run_wide(self.batches[index]) if index else self._first[0]
 
+    def forget_reference(self) -> None:
+        self._first.clear()
+
     def run(self, model: nn.Module, batch: Any) -> Any:
         with self.trial(model):
             return self._detached(call(model, batch), model)
@@ -99,6 +102,7 @@ class Runs:
                 total, weight = total + sums[0], weight + sums[1]
             else:
                 total = math.inf
+            del reference, output  # Or two batches' outputs would be held at once.
         figure = self.metric.figure(total, weight) if math.isfinite(total) else math.inf
         return math.inf if math.isnan(figure) else figure
 

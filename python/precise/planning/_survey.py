@@ -34,6 +34,7 @@ def survey(runs: Runs, plain: Observations, rounded: set[str]) -> Ledger:
     model, ledger = twin(runs.model), Ledger()
     generator = torch.Generator().manual_seed(0)
     probes = math.ceil(_PROBES / len(runs.batches))
+    runs.forget_reference()  # Planning needs the most memory here.
     for batch in runs.batches:
         with runs.trial(model, grad=True), _saving_as_it_is():
             books = Books(ledger, plain, Charges(generator), runs.dtype)

@@ -99,7 +99,7 @@ def _operand(
         return operand
     own = operand.view_as(operand) if operand.requires_grad else books.tied(operand)
     spared = wide | scale if peak < TINY and books.dtype == torch.float16 else wide
-    books.charges.add(own, books.loss(own), peak, [(spared, 1), (spared | mask, -1)])
+    books.charges.add(own, books.loss(operand), peak, [(spared, 1), (spared | mask, -1)])
     return own
 
 
@@ -124,6 +124,7 @@ def _weights(
         run = product.sum_wide if product.has_kernel else product.run
         count = len(product.operands)
         rounded = tensors_in(run(taken[:count], taken[count] if taken[count:] else None))[0]
+        del taken
         loss = rounded.neg_().add_(result).nan_to_num_(0, 0, 0)
         channel = product.channel(stored[0]) if stored[0] < count else None
         across = [d for d in range(loss.dim()) if channel and d != loss.dim() + channel]
