@@ -2,11 +2,12 @@
 
     python -m benchmarks.planning --out build/planning
 
-Needs the `models` and `examples` extras and espeak-ng, and downloads about 1.6 GB on the first run.
+Needs the `models` and `examples` extras and espeak-ng, and downloads about 2 GB on the first run.
 """
 
 import argparse
 import copy
+import inspect
 import json
 import math
 import statistics
@@ -57,7 +58,9 @@ def race(first, second, rounds):
 def decoder(model, batch):
     """A function that decodes one more token after the batch's, with a key-value cache."""
     output = model(**batch, use_cache=True)
-    state = {"past_key_values": output.past_key_values, "input_ids": torch.tensor([[100]])}
+    # Transformers has had both names.
+    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+    state = {name: output.past_key_values, "input_ids": torch.tensor([[100]])}
     if model.config.is_encoder_decoder:
         state["decoder_input_ids"] = state.pop("input_ids")
         state["encoder_outputs"] = (output.encoder_last_hidden_state,)

@@ -110,4 +110,5 @@ CASES = {
     "whisper-tiny": Case(
         "openai/whisper-tiny", "AutoModelForSpeechSeq2Seq", "kl", transcribed_speech
     ),
+    "wav2vec2-base": Case("facebook/wav2vec2-base-960h", "AutoModelForCTC", "kl", speech),
 }
