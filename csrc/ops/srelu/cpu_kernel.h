@@ -85,11 +85,13 @@ class SreluStream {
           }
         }
       }
-      if constexpr (kUncached && std::is_same_v<decltype(access), WholeBlock>) {
-        UncachedBlock::store(out + i, result);
-      } else {
-        access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
+      // As one condition, Clang would check the call for 16-bit types too.
+      if constexpr (kUncached) {
+        if constexpr (std::is_same_v<decltype(access), WholeBlock>) {
+          return UncachedBlock::store(out + i, result);
+        }
       }
+      access.template store<kOrder, Nans::kShort>(out + (i & out_mask), result);
     };
   }
 
