@@ -82,10 +82,13 @@ def test_matches_the_oracle(device, dtype, layout):
 
 @pytest.mark.not_emulated
 @each_dtype
-def test_many_rows_of_many_features(device, dtype):
+@pytest.mark.parametrize(
+    ("shape", "parameter_shape"), [((260, 9001), (9001,)), ((258, 130, 7, 7), (130, 1, 1))], ids=str
+)
+def test_many_rows_of_many_columns(device, dtype, shape, parameter_shape):
     """The CPU kernels widen their tiles for this."""
-    x, grad = torch.randn(2, 260, 9001).to(device, dtype)
-    check(x, make_parameters(9001, device), grad)
+    x, grad = torch.randn(2, *shape).to(device, dtype)
+    check(x, make_parameters(parameter_shape, device), grad)
 
 
 @settings(max_examples=200)
