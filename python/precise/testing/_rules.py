@@ -130,9 +130,10 @@ class Inspection:
         call = self.subject.call
         copies = self.subject.copies(self.subject.leaves)
         before = [(copy._version, copy.grad_fn) for copy in copies]
+        evaluation = self.subject.again(copies=copies)  # In torch 2.11, the nodes die with it.
         taken = {
             child
-            for node in handwritten(self.subject.again(copies=copies)).values()
+            for node in handwritten(evaluation).values()
             for child, _ in node.next_functions
             if child is not None
         }
