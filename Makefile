@@ -37,9 +37,9 @@ test: $(VENV)/.with-test ## Build, and run the test suite
 	$(BIN)/python -m precise
 	$(PYTEST) --numprocesses auto --maxprocesses 4 --dist loadfile
 
-test-ops: $(VENV)/.with-checks ## Build, and run the ops' own tests
+test-ops: $(VENV)/.with-checks ## Build, and run the tests closest to torch's internals
 	$(BIN)/python -m precise
-	$(PYTEST) tests/ops tests/released
+	$(PYTEST) tests/ops tests/released tests/testing/test_rules.py
 
 lint: $(VENV)/.with-lint ## Run ruff, mypy and clang-format
 	$(BIN)/ruff check .
