@@ -51,15 +51,22 @@ def test_the_number_of_threads_changes_no_bit(sample, dtype):
             assert_same_bits(other, first)
 
 
-@pytest.mark.skipif(
+needs_mkl = pytest.mark.skipif(
     not torch.backends.mkl.is_available(), reason="another BLAS has its own threads"
 )
+
+
+@needs_mkl
+@pytest.mark.parametrize("onednn", [True, False], ids=["onednn", "blas"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs"),
     [(2000, 256, 4), (1, 700, 1500), (9, 5000, 40), (300, 530, 290), (40, 30, 20)],
 )
-def test_the_number_of_threads_changes_no_bit_of_linear(rows, inputs, outputs, dtype):
+def test_the_number_of_threads_changes_no_bit_of_linear(
+    rows, inputs, outputs, dtype, onednn, monkeypatch
+):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", onednn)
     options = {"out_dtype": torch.promote_types(dtype, torch.float32)}  # which shows the last bits
     sample = Sample("linear", ((rows, inputs), (outputs, inputs), (outputs,)), options)
     x, weight, bias = sample.tensors("cpu", dtype, dtype)
@@ -69,6 +76,17 @@ def test_the_number_of_threads_changes_no_bit_of_linear(rows, inputs, outputs, d
             with threads(count):
                 runs.append(value_and_grads(sample, tensors))
         assert all(all(map(torch.equal, run, runs[0])) for run in runs[1:])
+
+
+@needs_mkl
+@pytest.mark.parametrize("rows", [8, 600], ids=["one tile", "several"])
+def test_linear_gives_blas_its_threads_back(rows):
+    x = torch.randn(rows, 600, dtype=torch.float64)
+    with threads(3):
+        before = torch.__config__.parallel_info()
+        precise.linear(x, x)
+        assert torch.__config__.parallel_info() == before
+    assert "mkl_get_max_threads" in before
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])

@@ -1,10 +1,24 @@
 // How the CPU cuts a product into tiles. See Note [Tiles].
-#include <ATen/Context.h>
+#include <ATen/Config.h>
+#include <ATen/Parallel.h>
+#include <c10/util/ScopeExit.h>
 
 #include "ops/linear/layout.h"
 
+#if AT_MKL_ENABLED()
+// torch ships MKL without its headers.
+extern "C" __attribute__((weak)) int MKL_Set_Num_Threads_Local(int);
+#endif
+
 namespace precise::cpu {
 namespace {
+
+// For the calling thread alone, whose earlier setting it returns. Null if the BLAS is not MKL.
+#if AT_MKL_ENABLED()
+int (*const set_blas_threads)(int) = MKL_Set_Num_Threads_Local;
+#else
+int (*const set_blas_threads)(int) = nullptr;
+#endif
 
 // A block of this side is 1 MiB of float32. BLAS loses speed on smaller ones.
 constexpr int64_t kTileSide = 512;
@@ -68,21 +82,24 @@ Tiling plan_tiles(const ProductSizes& sizes, bool is_direct) {
   return {tile, slots};
 }
 
-// Even a single task goes to a parallel region, outside which MKL would share it among threads in a
-// way that depends on their number.
+// MKL chooses its order of summing by the number of threads that it may use, even inside a parallel
+// region, where it gets only one. So each of torch's threads tells it to use one.
 void share_tasks(int64_t count, c10::function_ref<void(int64_t, int64_t)> body) {
-  parallel_for(std::max<int64_t>(count, 2), 1, [&](int64_t begin, int64_t end) {
-    body(begin, std::min(end, count));
+  parallel_for(count, 1, [&](int64_t begin, int64_t end) {
+    at::get_num_threads();  // torch sets up each thread on first use, and would undo the next line
+    const int before = set_blas_threads(1);
+    const auto restore = c10::make_scope_exit([&] { set_blas_threads(before); });
+    body(begin, end);
   });
 }
 
 }  // namespace
 
 TORCH_LIBRARY_IMPL(precise, CPU, m) {
-  // MKL runs serially inside torch's threads. Another BLAS may have a pool of its own.
+  // Another BLAS may have a pool of its own, and is left to use it.
   register_linear(
       m, {cast_kernels(), plan_tiles, /*multiplies_narrow=*/nullptr,
-          at::hasMKL() ? share_tasks : nullptr, &linear_kernels()});
+          set_blas_threads ? share_tasks : nullptr, &linear_kernels()});
 }
 
 }  // namespace precise::cpu
