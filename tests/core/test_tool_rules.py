@@ -104,6 +104,11 @@ def switches():
         "fast path": torch.backends.mha.get_fastpath_enabled(),
         "compile": frames._stance.stance if frames else "default",
         "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
+        "functions": torch._C._get_torch_function_state(),
+        "keys": str(
+            (torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set())
+        ),
+        "saving": torch._C._autograd._top_saved_tensors_default_hooks(True),
         "mode flag": _python_dispatch.is_in_torch_dispatch_mode(),
         "global hooks": bool(nn.modules.module._has_any_global_hook()),
         "dtype": torch.get_default_dtype(),
@@ -155,6 +160,7 @@ RESTLESS = {
     ),
     "hooks": lambda: Net(lambda m, x: m.spare.register_forward_hook(print), spare=nn.Identity()),
     "switches": lambda: Net(lambda m, x: torch.set_autocast_dtype("cpu", torch.float16)),
+    "saving hooks": lambda: Net(lambda m, x: torch.autograd.graph.save_on_cpu().__enter__()),
     "its input": lambda: Net(lambda m, x: x.detach().mul_(2)),
 }
 
@@ -179,7 +185,13 @@ def test_lazy_modules_are_put_back_or_refused(tool):
 
 
 @pytest.mark.parametrize(
-    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+    "mode",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        torch.autograd.graph.save_on_cpu,
+    ],
 )
 def test_the_caller_s_modes_are_kept(tool, mode):
     model, x = Net(), example()

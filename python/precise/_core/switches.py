@@ -164,8 +164,13 @@ def _set_mode_flags(flags: dict[str, bool]) -> None:
     vars(_python_dispatch).update(flags)
 
 
+def _saving_hooks() -> object:
+    """The innermost pair of hooks on saved tensors, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
 class _ThreadState:
-    """Grad mode, autocast, and the stacks of dispatch modes and function modes."""
+    """Grad mode, autocast, and the stacks of dispatch modes, function modes and saving hooks."""
 
     def __init__(self) -> None:
         self._grad = torch.is_grad_enabled()
@@ -174,6 +179,7 @@ class _ThreadState:
         self._depth = autocast.depth()
         self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
         self._function_modes = torch._C._len_torch_function_stack()
+        self._saving_hooks = _saving_hooks()
 
     def restore(self) -> None:
         if _python_dispatch._get_current_dispatch_mode_stack() != self._dispatch_modes:
@@ -183,6 +189,8 @@ class _ThreadState:
                 _python_dispatch._push_mode(mode)
         while torch._C._len_torch_function_stack() > self._function_modes:
             torch._C._pop_torch_function_stack()
+        while _saving_hooks() not in (self._saving_hooks, None):
+            torch._C._autograd._pop_saved_tensors_default_hooks()
         torch.set_grad_enabled(self._grad)
         for kind, on, dtype in self._autocast:
             assert dtype is not None
