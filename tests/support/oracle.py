@@ -148,7 +148,7 @@ def check_rms_norm(x, weight, eps, grad, y, grad_x=None, grad_weight=None):
     # In extended precision where there is any. Elsewhere the oracle's own roundings count too.
     u *= 1 + np.finfo(np.longdouble).eps / (2 * u)
     given, size = x, max(x.shape[-1], 1)
-    x, g, w = (np.longdouble(1 if t is None else exact(t)) for t in (x, grad, weight))
+    x, g, w = (np.asarray(1 if t is None else exact(t), np.longdouble) for t in (x, grad, weight))
 
     def mean(terms):
         return terms.sum(-1, keepdims=True) / size
@@ -157,7 +157,8 @@ def check_rms_norm(x, weight, eps, grad, y, grad_x=None, grad_weight=None):
         return min(count, 128) + 2  # Longer sums are cut into runs, which are added in float64.
 
     def check(actual, value, roundings, scale):
-        assert_rounded(actual, np.float64(value), np.float64((roundings + 1) * u * scale))
+        error = (roundings + 1) * u * scale
+        assert_rounded(actual, value.astype(np.float64), error.astype(np.float64))
 
     r = 1 / np.sqrt(mean(x * x) + eps)
     h = x * r
