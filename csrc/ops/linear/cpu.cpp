@@ -1,6 +1,5 @@
 // How the CPU cuts a product into tiles. See Note [Tiles].
 #include <ATen/Config.h>
-#include <ATen/Parallel.h>
 #include <c10/util/ScopeExit.h>
 
 #include "ops/linear/layout.h"
@@ -86,7 +85,7 @@ Tiling plan_tiles(const ProductSizes& sizes, bool is_direct) {
 // region, where it gets only one. So each of torch's threads tells it to use one.
 void share_tasks(int64_t count, c10::function_ref<void(int64_t, int64_t)> body) {
   parallel_for(count, 1, [&](int64_t begin, int64_t end) {
-    at::get_num_threads();  // torch sets up each thread on first use, and would undo the next line
+    thread_count();  // torch sets up each thread on first use, and would undo the next line
     const int before = set_blas_threads(1);
     const auto restore = c10::make_scope_exit([&] { set_blas_threads(before); });
     body(begin, end);
