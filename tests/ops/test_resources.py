@@ -158,7 +158,7 @@ def test_each_lesser_instruction_set(isa):
     here = Path(__file__)
     tests = [str(here.with_name(f"test_{op.name}.py")) for op in (sources.CSRC / "ops").iterdir()]
     tests.append(f"{here}::test_the_instruction_set_follows_torch")
-    same_on_every_set = "cuda or compile or opcheck or several_slabs or the_oracle_is"
+    same_on_every_set = "cuda or compile or opcheck or the_oracle_is"
     result = subprocess.run(
         [sys.executable, "-m", "pytest", "-qx", "-k", f"not ({same_on_every_set})", *tests],
         env={**os.environ, "ATEN_CPU_CAPABILITY": isa.replace("baseline", "default")},
